@@ -1,0 +1,1 @@
+"""Covey measured against other federated-learning frameworks."""
