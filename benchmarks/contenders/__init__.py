@@ -1,0 +1,1 @@
+"""One program per framework. Each takes a `Job` as its only argument."""

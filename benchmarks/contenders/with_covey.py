@@ -1,0 +1,19 @@
+"""Covey, on the experiment file as it stands."""
+
+import covey
+from benchmarks.job import Clock, Job
+from benchmarks.workload import write_weights
+
+
+def main(job: Job) -> None:
+    experiment = covey.load(job.experiment).experiment
+    clock = Clock(job)
+    for run in experiment.iterate(rounds=job.rounds, resources=covey.Resources(workers=job.workers), progress=False):
+        clock.end_round()
+        if run.round == job.rounds:
+            write_weights(run.model, job.final_weights)
+    clock.write()
+
+
+if __name__ == "__main__":
+    main(Job.from_arguments())

@@ -1,0 +1,61 @@
+"""Who competes, and with which settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from benchmarks.job import Job
+
+# By default glibc hands large blocks back to the kernel, and each training step then faults them in again.
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    framework: str
+    label: str
+    workers: int | None = None
+    threads: int = 1
+    channels_last: bool = False
+    torchrun: bool = False
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def is_peer(self) -> bool:
+        return self.framework != "covey"
+
+    @property
+    def uses_network(self) -> bool:
+        return self.torchrun or self.framework == "flower"
+
+    @property
+    def runs_once(self) -> bool:
+        """Flower takes long, and its distance from the rest is far more than the drift."""
+        return self.framework == "flower"
+
+    def command(self, python: str, job: Job) -> list[str]:
+        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={self.workers}", "--master-addr=127.0.0.1"]
+        launcher = torchrun if self.torchrun else []
+        return [python, *launcher, "-m", f"benchmarks.contenders.with_{self.framework}", job.to_argument()]
+
+
+def lineup(*, cores: int, cohort: int, convolutional: bool) -> list[Contender]:
+    workers = min(cores, cohort)  # a pfl rank without a user falls out of step with the others
+    threads = cores if convolutional else 1  # only convolutions are large enough to gain from threads
+    layout = ", channels-last" if convolutional else ""
+    ranks = {"workers": workers, "torchrun": True, "environment": KEEP_MEMORY}
+    tuned = {"channels_last": convolutional, "environment": KEEP_MEMORY}
+    torchrun = f"pfl, torchrun, processes={workers}"
+    channels_last = Contender("pfl-torchrun-channels-last", "pfl", torchrun + layout, channels_last=True, **ranks)
+    return [
+        Contender("covey", "covey", "Covey"),
+        Contender("covey-1", "covey", "Covey, workers=1", workers=1),
+        Contender("pfl-torchrun", "pfl", torchrun, **ranks),
+        *([channels_last] if convolutional else []),
+        Contender("pfl", "pfl", f"pfl, one process, threads={threads}{layout}", threads=threads, **tuned),
+        Contender("flower", "flower", f"Flower, Ray, actors={workers}{layout}", workers=workers, **tuned),
+        Contender("plain", "torch", f"plain PyTorch loop, threads={cores}", threads=cores),
+    ]
+
+
+NAMES = [contender.name for contender in lineup(cores=1, cohort=1, convolutional=True)]
