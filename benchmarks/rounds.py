@@ -1,0 +1,80 @@
+"""Time a round of FedAvg in Covey and in its peers, on the same data, initial weights and cohorts."""
+
+import os
+import signal
+import sys
+import tomllib
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.lineup import NAMES, lineup
+from benchmarks.machine import Machine, only_loopback
+from benchmarks.process import RunError
+from benchmarks.race import Race, race
+from benchmarks.report import as_json, as_markdown
+
+WORKLOADS = [Path(__file__).parent / "workloads" / f"{name}.toml" for name in ("dense", "uneven", "conv")]
+MIN_ROUNDS = 4  # a warm-up, then enough for the median to pass over the last round, which Covey evaluates
+
+
+def parse_options() -> Namespace:
+    parser = ArgumentParser(prog="python -m benchmarks.rounds", description=__doc__)
+    add = parser.add_argument
+    add("experiments", nargs="*", type=Path, default=WORKLOADS, help="experiment files (default: the three workloads)")
+    add("--peers", type=Path, default=Path(".venv-peers/bin/python"), help="the peers' Python (default: %(default)s)")
+    add("--rounds", type=int, help="rounds per run (default: a tenth of the file's, and at least 6)")
+    add("--repeats", type=int, default=3, help="runs per contender; Flower runs once (default: %(default)s)")
+    add("--only", type=lambda names: names.split(","), default=NAMES, help=f"some of {','.join(NAMES)}")
+    add("--timeout", type=float, default=600, help="seconds allowed for each run (default: %(default)s)")
+    add("--json", type=Path, metavar="FILE", help="also write every timing here")
+    options = parser.parse_args()
+
+    chosen = [c for c in lineup(cores=1, cohort=1, convolutional=True) if c.name in options.only]
+    # Not resolved: a virtual environment's Python is a link that leads out of it.
+    options.peers = options.peers.absolute() if any(c.is_peer for c in chosen) else None
+    if unknown := [name for name in options.only if name not in NAMES]:
+        parser.error(f"unknown contender {unknown[0]!r}; choose from {', '.join(NAMES)}")
+    if missing := [path for path in options.experiments if not path.is_file()]:
+        parser.error(f"no experiment file at {missing[0]}")
+    if options.rounds is not None and options.rounds < MIN_ROUNDS:
+        parser.error(f"--rounds must be at least {MIN_ROUNDS}")
+    if options.repeats < 1 or options.timeout <= 0:
+        parser.error("--repeats and --timeout must be positive")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"no folder at {options.json.parent}")
+    if options.peers and not (options.peers.is_file() and os.access(options.peers, os.X_OK)):
+        parser.error(f"no Python at {options.peers}; install benchmarks/peers.txt in an environment of its own")
+    if any(c.uses_network for c in chosen) and not only_loopback():
+        parser.error("Flower and torchrun open ports or contact outside hosts; run this under scripts/loopback-only")
+    return options
+
+
+def default_rounds(experiment: Path) -> int:
+    return max(6, int(tomllib.loads(experiment.read_text()).get("rounds", 0)) // 10)
+
+
+def main() -> int:
+    options = parse_options()
+    machine = Machine.describe(options.peers)
+    races: list[Race] = []
+    for experiment in options.experiments:
+        try:
+            rounds = options.rounds or default_rounds(experiment)
+            with TemporaryDirectory(prefix="covey-benchmark-") as scratch:
+                races.append(race(experiment.resolve(), rounds, machine.cores, Path(scratch), options))
+        except (RunError, tomllib.TOMLDecodeError) as error:
+            print(f"cannot export {experiment}: {error}", file=sys.stderr)
+            return 2
+        print(as_markdown(races[-1], machine), flush=True)
+        if options.json:
+            options.json.write_text(as_json(races, machine))
+    return int(any(entry.failure for result in races for entry in result.entries))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running contender is stopped too
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
