@@ -1,0 +1,71 @@
+"""Federated learning for PyTorch: fast, flat in memory and exactly repeatable."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from covey.errors import ClientError, CoveyError, DataError, RunError, SettingsError, StorageError
+
+if TYPE_CHECKING:
+    from covey import aggregate, client, core, data, models, optim, sample
+    from covey.config import ExperimentFile, load
+    from covey.engine.evaluation import Evaluation
+    from covey.experiment import Experiment
+    from covey.explanation import Explanation
+    from covey.runs.history import History
+    from covey.runs.run import Run
+    from covey.runtime.executor import Executor
+    from covey.runtime.resources import Resources
+
+__all__ = [
+    "ClientError",
+    "CoveyError",
+    "DataError",
+    "Evaluation",
+    "Executor",
+    "Experiment",
+    "ExperimentFile",
+    "Explanation",
+    "History",
+    "Resources",
+    "Run",
+    "RunError",
+    "SettingsError",
+    "StorageError",
+    "aggregate",
+    "client",
+    "core",
+    "data",
+    "load",
+    "models",
+    "optim",
+    "sample",
+]
+
+# Imported on first use, so that `covey --help` and a starting worker do not wait for torch.
+_HOMES = {
+    "Evaluation": "engine.evaluation",
+    "Executor": "runtime.executor",
+    "Experiment": "experiment",
+    "ExperimentFile": "config",
+    "Explanation": "explanation",
+    "History": "runs.history",
+    "Resources": "runtime.resources",
+    "Run": "runs.run",
+    "load": "config",
+}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for an attribute
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(import_module(f"covey.{_HOMES[name]}"), name)
+        if name in __all__:
+            return import_module(f"covey.{name}")
+        if name == "__version__":
+            return import_module("importlib.metadata").version("covey")
+        raise AttributeError(f"module 'covey' has no attribute {name!r}")

@@ -1,0 +1,30 @@
+"""The `covey` command. Exit status: 0 done, 1 the run failed, 2 bad input, 130 interrupted."""
+
+import logging
+import signal
+import sys
+
+from covey.cli.commands import app
+from covey.errors import CoveyError
+
+__all__ = ["main"]
+
+
+class _ToStandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since the progress bar swaps it to keep lines above itself.
+        print(f"{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", file=sys.stderr)
+
+
+def main() -> None:
+    logger = logging.getLogger("covey")
+    logger.addHandler(_ToStandardError())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        app(prog_name="covey")
+    except CoveyError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,40 @@
+from collections.abc import Iterable
+from typing import ClassVar
+
+import torch
+from torch import nn
+
+from covey.core import Batch, ClientContext, ClientRule, Descent, Layout, Outcome, Role, Schedule
+from covey.core.part import Count
+from covey.errors import SettingsError
+
+
+class Gradient(ClientRule):
+    """The gradient of the loss on one random batch, or on all of the client's data: FedSGD (McMahan et al., 2017).
+
+    The learning rate is the server's.
+    """
+
+    kind: ClassVar[str] = "gradient"
+    batch_size: Count | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.batch_size, steps=1, shuffle=self.batch_size is not None)
+
+    @property
+    def descent(self) -> Descent:
+        return Descent(lr=1.0)
+
+    def check(self, layout: Layout) -> None:
+        for slot in layout[Role.LOCAL]:
+            if slot.is_parameter:
+                raise SettingsError(
+                    f"Gradient takes no local step, so the local parameter {slot.name!r} would never change. "
+                    "Use LocalSGD, or do not make it local."
+                )
+
+    def train(self, model: nn.Module, batches: Iterable[Batch], context: ClientContext) -> Outcome:
+        [(inputs, targets)] = batches
+        loss = context.loss(context.forward(model, inputs), targets)
+        return Outcome({"loss": loss.item()}, torch.autograd.grad(loss, context.parameters, allow_unused=True))

@@ -1,0 +1,25 @@
+from typing import Self
+
+from pydantic import model_validator
+
+from covey.core import ClientRule, Schedule
+from covey.core.part import Count
+
+
+class Scheduled(ClientRule):
+    """A rule that makes `epochs` passes over the client's data (one by default), or takes `steps` batches of it."""
+
+    batch_size: Count = 32
+    epochs: Count | None = None
+    steps: Count | None = None
+    shuffle: bool = True
+
+    @model_validator(mode="after")
+    def _epochs_or_steps(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("give epochs or steps, not both.")
+        return self
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.batch_size, self.epochs or 1, self.steps, self.shuffle)

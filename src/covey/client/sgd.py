@@ -1,0 +1,103 @@
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self
+
+import torch
+from pydantic import field_validator, model_validator
+from torch import Tensor, nn
+
+from covey.client.scheduled import Scheduled
+from covey.core import Batch, ClientContext, Descent, Outcome
+from covey.core.part import Fraction, Function, NonNegative, Positive
+from covey.core.references import bind, torch_optimizer
+from covey.core.tree import count_rows
+
+Step = Callable[[Callable[[], Tensor]], Tensor]
+"""Takes one optimiser step on the loss that its argument computes, and returns that loss."""
+
+
+class LocalSGD(Scheduled):
+    """x_local <- x_local - lr * gradient, batch after batch; the client sends x - x_local.
+
+    This is the client of FedAvg (McMahan et al., Communication-Efficient Learning of Deep Networks from Decentralized
+    Data, 2017). `momentum` and `weight_decay` are those of `torch.optim.SGD`, and `max_grad_norm` is
+    `clip_grad_norm_`. `optimizer` puts any torch optimiser in SGD's place, by class or by name, with `options` as its
+    further arguments. Momentum and an optimiser's state start afresh for each client in each round.
+    """
+
+    kind: ClassVar[str] = "local-sgd"
+    lr: Positive
+    momentum: Fraction = 0.0
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive | None = None
+    optimizer: Function | None = None
+    options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+
+    @field_validator("optimizer", mode="before")
+    @classmethod
+    def _by_name(cls, optimizer: Any) -> Any:
+        return torch_optimizer(optimizer) if isinstance(optimizer, str) and ":" not in optimizer else optimizer
+
+    @model_validator(mode="after")
+    def _optimizer_takes_its_options(self) -> Self:
+        if self.optimizer:
+            bind(self.optimizer, self._arguments(), positional=1)
+        elif self.options:
+            raise ValueError("options are for a torch optimiser. Add optimizer='sgd', or another.")
+        return self
+
+    @property
+    def descent(self) -> Descent | None:
+        return None if self.optimizer else Descent(self.lr, self.momentum, self.weight_decay, self.max_grad_norm)
+
+    def train(self, model: nn.Module, batches: Iterable[Batch], context: ClientContext) -> Outcome:
+        parameters = list(context.parameters)
+        step = _descend(self.descent, parameters) if self.descent else self._optimize(parameters)
+        total, seen = 0.0, 0
+        for inputs, targets in batches:
+            loss = step(lambda: context.loss(context.forward(model, inputs), targets))  # noqa: B023 (called at once)
+            rows = count_rows(targets)
+            total, seen = total + loss.item() * rows, seen + rows
+        return Outcome({"loss": total / seen})
+
+    def _arguments(self) -> dict[str, Any]:
+        # Only what the user gave, so that AdamW keeps its own decay and Adam is not offered momentum.
+        given = {name: getattr(self, name) for name in {"momentum", "weight_decay"} & self.model_fields_set}
+        return {"lr": self.lr, **given, **self.options}
+
+    def _optimize(self, parameters: list[Tensor]) -> Step:
+        assert self.optimizer
+        optimizer = self.optimizer(parameters, **self._arguments())
+
+        def step(compute_loss: Callable[[], Tensor]) -> Tensor:
+            losses = []
+
+            def closure() -> Tensor:  # L-BFGS calls it several times
+                optimizer.zero_grad()
+                losses.append(compute_loss())
+                losses[-1].backward()
+                if self.max_grad_norm:
+                    nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
+                return losses[-1]
+
+            optimizer.step(closure)
+            return losses[0]
+
+        return step
+
+
+def _descend(descent: Descent, parameters: list[Tensor]) -> Step:
+    velocities: list[Tensor | None] = [None] * len(parameters)
+
+    def step(compute_loss: Callable[[], Tensor]) -> Tensor:
+        loss = compute_loss()
+        found = enumerate(torch.autograd.grad(loss, parameters, allow_unused=True))
+        gradients = {at: grad if descent.is_plain else grad.to_dense() for at, grad in found if grad is not None}
+        with torch.no_grad():
+            if descent.max_grad_norm:
+                factor = descent.clip_factor(nn.utils.get_total_norm(gradients.values()))
+                gradients = {at: gradient * factor for at, gradient in gradients.items()}
+            for at, gradient in gradients.items():
+                velocities[at] = descent.step(parameters[at], gradient, velocities[at])
+        return loss
+
+    return step

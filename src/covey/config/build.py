@@ -1,0 +1,126 @@
+"""From a table to an experiment."""
+
+import importlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from covey.config.kinds import PARTS
+from covey.config.sources import Data
+from covey.config.text import Table, override, read_table
+from covey.core import Record
+from covey.core.part import Count, Natural
+from covey.engine.evaluation import Evaluation
+from covey.engine.plan import EngineName
+from covey.errors import DataError, SettingsError, suggest
+from covey.experiment import Experiment
+from covey.runs.folder import RunFolder
+from covey.runtime.resources import Resources
+
+_imported_from: list[str] = []
+
+
+class _Head(Record):
+    """The keys above the first table that are not the experiment's own."""
+
+    rounds: Count | None = None
+    engine: EngineName = "auto"
+    block: Count | None = None
+    seed: Natural = 0
+    weights: Path | None = None
+
+
+_RECORDS: dict[str, type[Record]] = {"data": Data, "evaluation": Evaluation, "resources": Resources}
+_KEYS = {*Experiment.model_fields, *_Head.model_fields, *_RECORDS} - {"validation", "test"}
+
+
+@dataclass(frozen=True)
+class ExperimentFile:
+    """An experiment, and what its file says about running it."""
+
+    experiment: Experiment
+    rounds: int | None
+    engine: EngineName
+    block: int | None
+    resources: Resources
+
+
+def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> ExperimentFile:
+    """Read an experiment file. Each override is `key.path=value`, as for `--set`."""
+    file = Path(path).expanduser()
+    return _build(override(read_table(file), overrides), file.resolve().parent, str(file))
+
+
+def load_recorded(out: Path, overrides: Iterable[str] = ()) -> ExperimentFile:
+    """The experiment file that a run folder recorded. Any code that it names is imported, as it was for the run."""
+    manifest = RunFolder(out).read_manifest()
+    if manifest is None:
+        raise SettingsError(f"{out} is not a run folder, as it has no experiment.json. Name the folder given to --out.")
+    if not manifest.get("file"):
+        raise SettingsError(
+            f"{out} was made from Python, so it does not say how to build the model. "
+            f"Call experiment.evaluate({str(out)!r}) there, or name an experiment file with --file."
+        )
+    return _build(override(manifest["file"]["table"], overrides), Path(manifest["file"]["folder"]), str(out))
+
+
+def _build(table: Table, folder: Path, name: str) -> ExperimentFile:
+    _import_from(folder)
+    with _located(name):
+        for key in sorted(table.keys() - _KEYS):
+            raise SettingsError(f"There is no key {key!r}. {suggest(key, _KEYS)}")
+        for key in ("data", "model", "client"):
+            if key not in table:
+                raise SettingsError(f"It needs a [{key}] table.")
+        head = _Head(**{key: table[key] for key in _Head.model_fields if key in table})
+    built: dict[str, Any] = {key: value for key, value in table.items() if key not in _Head.model_fields}
+    for key in [key for key in built if key in PARTS or key in _RECORDS]:
+        with _located(f"{name}, [{key}]", built[key]):
+            if key in _RECORDS and not isinstance(built[key], dict):
+                raise SettingsError(f"It should be a table, but is {built[key]!r}.")
+            built[key] = PARTS[key].build(built[key]) if key in PARTS else _RECORDS[key](**built[key])
+    with _located(f"{name}, [data]"):  # last, since it is slow
+        built |= built["data"].load(folder, head.seed)
+    resources = built.pop("resources", Resources())
+    with _located(name):
+        experiment = Experiment(**built, seed=head.seed, weights=head.weights and folder / head.weights.expanduser())
+    experiment._source = {
+        "folder": str(folder),
+        "table": json.loads(json.dumps(table, default=str), parse_constant=str),
+    }
+    return ExperimentFile(experiment, head.rounds, head.engine, head.block, resources)
+
+
+@contextmanager
+def _located(place: str, table: Any = None) -> Iterator[None]:
+    try:
+        yield
+    except (SettingsError, DataError) as error:
+        message = str(error).removeprefix("_Head: ")
+        # A line added at the end of a file lands in its last table.
+        for key in _KEYS & table.keys() if isinstance(table, dict) else ():
+            if f"no setting {key!r}" in message:
+                message = f"{key!r} does not belong in this table. Move it above the first one."
+        raise type(error)(f"{place}: {message}") from error.__cause__
+
+
+def _import_from(folder: Path) -> None:
+    """Let `module:attribute` find the files beside the experiment file, and not those beside an earlier one."""
+    if _imported_from == [str(folder)] and str(folder) in sys.path:
+        return
+    for earlier in _imported_from:
+        if earlier in sys.path:
+            sys.path.remove(earlier)
+        for name, module in list(sys.modules.items()):
+            top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__") or ""
+            was_beside = file.startswith((f"{earlier}{os.sep}{top}.py", f"{earlier}{os.sep}{top}{os.sep}"))
+            if was_beside and ((folder / f"{top}.py").exists() or (folder / top).is_dir()):
+                del sys.modules[name]
+    _imported_from[:] = [str(folder)]
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()

@@ -1,0 +1,66 @@
+"""A table with a `kind` becomes a part: a built-in one by name, or the user's own by `module:attribute`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from covey import aggregate, client, data, models, optim, sample
+from covey.core import Aggregator, Architecture, ClientRule, Part, Sampler, ServerOptimizer
+from covey.core.references import bind, resolve
+from covey.errors import SettingsError, suggest
+
+
+@dataclass(frozen=True)
+class Family:
+    """The parts that can fill one place in an experiment."""
+
+    module: ModuleType
+    protocol: type[Part]
+    from_function: Callable[[Any, dict[str, Any]], Any] | None = None
+
+    @property
+    def kinds(self) -> dict[str, type[Part]]:
+        exported = (getattr(self.module, name) for name in self.module.__all__)
+        return {part.kind: part for part in exported if _is_subclass(part, self.protocol) and part.kind}
+
+    def build(self, table: Any) -> Any:
+        table = {"kind": table} if isinstance(table, str) else table
+        if not isinstance(table, dict) or not isinstance(table.get("kind"), str):
+            raise SettingsError(f"It needs a kind: one of {', '.join(self.kinds)}, or 'module:attribute' for your own.")
+        kind, settings = table["kind"], {name: value for name, value in table.items() if name != "kind"}
+        if ":" not in kind and kind not in self.kinds:
+            raise SettingsError(f"There is no kind {kind!r}. {suggest(kind, self.kinds)}")
+        found = resolve(kind) if ":" in kind else self.kinds[kind]
+        if _is_subclass(found, self.protocol):
+            return found(**settings)
+        if self.from_function is None or _is_subclass(found, Part):
+            raise SettingsError(f"{kind!r} should be a subclass of {self.protocol.__name__}.")
+        return self.from_function(found, settings)
+
+
+def _is_subclass(value: Any, base: type) -> bool:
+    return isinstance(value, type) and issubclass(value, base)
+
+
+def _custom(part: type[Part], positional: int, function: Any, settings: dict[str, Any]) -> Part:
+    """The part takes the settings that it knows, and the function the rest."""
+    own = {name: settings.pop(name) for name in part.model_fields if name in settings}
+    return part(**own | {"function": bind(function, settings, positional)})
+
+
+def _model(function: Any, settings: dict[str, Any]) -> Any:
+    return function if isinstance(function, nn.Module) and not settings else bind(function, settings)
+
+
+PARTS = {
+    "model": Family(models, Architecture, _model),
+    "sampler": Family(sample, Sampler),
+    "client": Family(client, ClientRule, functools.partial(_custom, client.Custom, 3)),
+    "aggregator": Family(aggregate, Aggregator, functools.partial(_custom, aggregate.Custom, 1)),
+    "server": Family(optim, ServerOptimizer),
+}
+PARTITIONERS = Family(data, data.Partitioner)

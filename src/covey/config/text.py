@@ -1,0 +1,96 @@
+"""From a file's bytes and `--set` to one table."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from covey.errors import SettingsError
+
+Table = dict[str, Any]
+
+_LARGEST_BYTES = 2**20
+_TYPOGRAPHIC = {"“": '"', "”": '"', "„": '"', "\u2018": "'", "\u2019": "'", "\u2212": "-", "\u2013": "-"}
+
+
+def read_table(path: Path) -> Table:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_BYTES + 1)
+    except OSError as error:
+        raise SettingsError(f"Cannot read the experiment file {path}: {error.strerror}. Check the path.") from None
+    if len(content) > _LARGEST_BYTES:
+        raise SettingsError(f"{path} is larger than 1 MiB, the limit for an experiment file. Is it the right file?")
+    text = _decoded(content, path).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    # Text pasted from a page brings no-break spaces. Those inside a string are the user's own.
+    text = re.sub(r"\"[^\"\n]*\"|'[^'\n]*'|([\xa0\u202f\u200b])", lambda found: " " if found[1] else found[0], text)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise SettingsError(f"{path} nests its values too deeply to be an experiment file.") from None
+    except ValueError as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}.{_advice(text, str(error))}") from None
+
+
+def _decoded(content: bytes, path: Path) -> str:
+    """Editors on Windows save UTF-16, or UTF-8 behind a byte-order mark."""
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        uncommented = re.sub(rb"(?m)^((?:[^\"'#\n]|\"[^\"\n]*\"|'[^'\n]*')*)#[^\r\n]*", rb"\1", content)
+        if uncommented.isascii():  # the unknown encoding touches only comments
+            return uncommented.decode()
+        line = content.count(b"\n", 0, error.start) + 1
+        raise SettingsError(f"{path} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
+
+
+def _advice(text: str, error: str) -> str:
+    place = re.search(r"line (\d+)", error)
+    line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+    hints = [
+        *(f"Type {plain} in place of {fancy}." for fancy, plain in _TYPOGRAPHIC.items() if fancy in line),
+        *["Write decimals with a point."] * bool(re.search(r"=\s*-?\d+,\d", line)),
+        *["Write true and false in lower case."] * bool(re.search(r"=\s*(True|False|TRUE|FALSE)", line)),
+        *["Put a Windows path in single quotes."] * ("\\" in line),
+        *["Text needs quotes."] * bool(re.search(r"=\s*[A-Za-z]", line)),
+    ]
+    return f"\n    {line.strip()[:200]}" + "".join(f"\n{hint}" for hint in hints[:1])
+
+
+def override(table: Table, assignments: Iterable[str]) -> Table:
+    """`table` after each `key.path=value`. A new kind starts its table afresh, whatever the order given."""
+    parsed = [_assignment(assignment) for assignment in assignments]
+    for keys, value in sorted(parsed, key=lambda pair: (len(pair[0]), pair[0][-1] != "kind")):
+        table = _assigned(table, keys, value, keys)
+    return table
+
+
+def _assignment(assignment: str) -> tuple[list[str], Any]:
+    path, equals, text = assignment.partition("=")
+    keys = [key.strip() for key in path.split(".")]
+    if not equals or not all(keys) or len(keys) > 8:
+        raise SettingsError(f"--set takes key.path=value, such as client.lr=0.1, but got {assignment!r}.")
+    if text.strip().lower() == "none":  # TOML has no null, and `epochs` must go before `steps` can be set
+        return keys, None
+    for spelling in (text, text.lower(), re.sub(r"^(-?)\.", r"\g<1>0.", text)):  # also True and .5
+        try:
+            parsed = tomllib.loads(f"value = {spelling}")
+        except (ValueError, RecursionError):
+            continue
+        if len(parsed) == 1:
+            return keys, parsed["value"]
+    return keys, text.strip()
+
+
+def _assigned(table: Any, keys: list[str], value: Any, path: list[str]) -> Table:
+    if not isinstance(table, dict):
+        raise SettingsError(f"Cannot set {'.'.join(path)}: {'.'.join(path[: -len(keys)])} is a value, not a table.")
+    key, *rest = keys
+    if rest:
+        value = _assigned(table.get(key, {}), rest, value, path)
+    elif key == "kind" and table.get("kind") != value:
+        table = {}
+    return {name: own for name, own in (table | {key: value}).items() if own is not None}

@@ -1,0 +1,113 @@
+"""The protocol of a client rule: what one client does with the model and its data."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import cycle, islice
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from covey.core.layout import Layout
+from covey.core.part import Part
+from covey.core.randomness import Key
+from covey.core.types import Batch, ClientId, Loss
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """The batches that a client sees in a round: `steps` of them, or else `epochs` passes. A short last one is kept."""
+
+    batch_size: int | None
+    """None for all of the client's data at once."""
+    epochs: int = 1
+    steps: int | None = None
+    shuffle: bool = True
+
+    def lengths(self, size: int) -> list[int]:
+        """The length of each batch that a client of `size` examples sees."""
+        width = self.batch_size or max(size, 1)
+        one_pass = [min(width, size - start) for start in range(0, size, width)[: self.steps]]
+        return list(islice(cycle(one_pass), self.steps or self.epochs * len(one_pass)))
+
+
+@dataclass(frozen=True, slots=True)
+class Descent:
+    """SGD as `torch.optim.SGD` defines it: v <- momentum * v + g + weight_decay * x, then x <- x - lr * v."""
+
+    lr: float
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.momentum or self.weight_decay or self.max_grad_norm)
+
+    def clip_factor(self, norm: Tensor) -> Tensor:
+        """What `torch.nn.utils.clip_grad_norm_` multiplies a gradient of this norm by."""
+        assert self.max_grad_norm
+        return (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+
+    def step(self, parameter: Tensor, gradient: Tensor, velocity: Tensor | None) -> Tensor | None:
+        """Move `parameter` in place by an already clipped gradient, and return the new velocity."""
+        if self.weight_decay:
+            gradient = gradient.add(parameter, alpha=self.weight_decay)
+        if self.momentum:
+            velocity = gradient.clone() if velocity is None else velocity.mul_(self.momentum).add_(gradient)
+            gradient = velocity
+        parameter.add_(gradient, alpha=-self.lr)
+        return velocity
+
+
+@dataclass(frozen=True)
+class ClientContext:
+    """Which client is training, and the experiment's pieces that it may need."""
+
+    round: int
+    client: ClientId
+    size: int
+    key: Key
+    loss: Loss
+    """The experiment's `(output, target) -> mean loss`."""
+    forward: Callable[[nn.Module, Any], Any]
+    """`forward(model, inputs)` calls the model, unpacking a dict or tuple if its signature asks for that."""
+    parameters: Sequence[Tensor]
+    """All that is to be trained: the layout's trained slots in order, then the local parameters."""
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        """Keyed by the seed, the round and the client."""
+        return self.key.fold("generator").generator()
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    gradient: Sequence[Tensor | None] | None = None
+    """What to send, one entry per parameter. Without it the client sends `x - x_local`."""
+
+
+class ClientRule(Part):
+    """Turns the shared model and one client's batches into a pseudo-gradient."""
+
+    uses_loss: ClassVar[bool] = True
+    """Whether it passes batches through the model and the experiment's loss, so that they can be tried beforehand."""
+
+    @property
+    @abstractmethod
+    def schedule(self) -> Schedule: ...
+
+    @abstractmethod
+    def train(self, model: nn.Module, batches: Iterable[Batch], context: ClientContext) -> Outcome:
+        """Train `model` in place. It holds the shared weights on entry, and is reset afterwards."""
+
+    @property
+    def descent(self) -> Descent | None:
+        """The SGD that `train` amounts to, if it does. The stacked engine runs this in its place."""
+        return None
+
+    def check(self, layout: Layout) -> None:
+        """Raise `SettingsError` if the rule cannot train this model."""

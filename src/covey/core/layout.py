@@ -1,0 +1,176 @@
+"""The map between a module's named tensors and the flat vectors that travel."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from covey.errors import SettingsError, suggest
+
+
+class Role(StrEnum):
+    TRAINED = "trained"
+    """A parameter that clients change and the server optimiser steps."""
+    AVERAGED = "averaged"
+    """A buffer, such as BatchNorm's statistics: aggregated and assigned."""
+    LOCAL = "local"
+    """Stays with its client from round to round."""
+    FROZEN = "frozen"
+    """Never changes and is never sent."""
+
+
+class Weights(NamedTuple):
+    """The shared model as two flat vectors. Neither is ever changed in place."""
+
+    trained: Tensor
+    buffers: Tensor
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Slot:
+    """One tensor of the module. Tied weights are one slot with several names."""
+
+    names: tuple[str, ...]
+    role: Role
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_parameter: bool
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def size(self) -> int:
+        """Its length in a flat vector, where a complex number takes two places."""
+        return torch.Size(self.shape).numel() * (2 if self.dtype.is_complex else 1)
+
+    def owners(self, module: nn.Module) -> list[tuple[nn.Module, str]]:
+        """Each submodule that holds this tensor, with the attribute's name."""
+        paths = (name.rpartition(".") for name in self.names)
+        return [(module.get_submodule(path), attribute) for path, _, attribute in paths]
+
+    def of(self, module: nn.Module) -> Tensor:
+        tensor: Tensor = getattr(*self.owners(module)[0])
+        return tensor
+
+
+class Layout:
+    """Gives each tensor of a module a role, and a place in that role's flat vector.
+
+    `local` and `frozen` are shell patterns over names in the state dict; a submodule's name covers all that is in it.
+    """
+
+    def __init__(self, module: nn.Module, local: Sequence[str] = (), frozen: Sequence[str] = ()) -> None:
+        found = _named_tensors(module)
+        for setting, patterns in (("local", local), ("frozen", frozen)):
+            _check_patterns(setting, patterns, [name for _, names in found for name in names])
+        stored = {id(value) for value in module.state_dict(keep_vars=True).values()}
+        self.slots = tuple(
+            Slot(
+                names,
+                _role(tensor, names, local, frozen, is_stored=id(tensor) in stored),
+                tuple(tensor.shape),
+                tensor.dtype,
+                isinstance(tensor, nn.Parameter),
+            )
+            for tensor, names in found
+        )
+        self._by_role = {role: tuple(slot for slot in self.slots if slot.role is role) for role in Role}
+        if not self[Role.TRAINED]:
+            raise SettingsError("The model has no parameter to train: each is frozen, local or needs no gradient.")
+        is_double = any(slot.dtype in (torch.float64, torch.complex128) for slot in self[Role.TRAINED])
+        # Half-precision models keep float32 masters. Float64 holds integer buffers exactly.
+        self._dtypes = {Role.TRAINED: torch.float64 if is_double else torch.float32, Role.AVERAGED: torch.float64}
+
+    def __getitem__(self, role: Role) -> tuple[Slot, ...]:
+        return self._by_role[role]
+
+    def size(self, role: Role) -> int:
+        return sum(slot.size for slot in self[role])
+
+    def empty(self, role: Role) -> Tensor:
+        return torch.empty(self.size(role), dtype=self._dtypes[role])
+
+    def split(self, role: Role, vector: Tensor) -> list[Tensor]:
+        """Views of a flat vector, in the shapes of the role's slots."""
+        pieces = zip(self[role], vector.split([slot.size for slot in self[role]]), strict=True)
+        return [
+            piece.view(*slot.shape, 2) if slot.dtype.is_complex else piece.view(slot.shape) for slot, piece in pieces
+        ]
+
+    @torch.no_grad()
+    def flatten(self, role: Role, tensors: Iterable[Tensor | None]) -> Tensor:
+        """One tensor per slot of the role, as a new flat vector. None stands for zeros."""
+        vector = self.empty(role)
+        for view, tensor in zip(self.split(role, vector), tensors, strict=True):
+            view.zero_() if tensor is None else view.copy_(as_real(tensor.to_dense()))
+        return vector
+
+    @torch.no_grad()
+    def assign(self, role: Role, tensors: Iterable[Tensor], vector: Tensor) -> None:
+        for tensor, view in zip(tensors, self.split(role, vector), strict=True):
+            as_real(tensor).copy_(view if tensor.is_floating_point() or tensor.is_complex() else view.round())
+
+    def representable(self, buffers: Tensor) -> Tensor:
+        """Averaged buffers as the module will hold them: counts whole again, and flags true or false."""
+        held = [torch.empty(slot.shape, dtype=slot.dtype) for slot in self[Role.AVERAGED]]
+        self.assign(Role.AVERAGED, held, buffers)
+        return self.flatten(Role.AVERAGED, held)
+
+    def read(self, module: nn.Module) -> Weights:
+        return Weights(*(self.flatten(role, (slot.of(module) for slot in self[role])) for role in self._dtypes))
+
+    def write(self, module: nn.Module, weights: Weights) -> None:
+        for role, vector in zip(self._dtypes, weights, strict=True):
+            self.assign(role, (slot.of(module) for slot in self[role]), vector)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _named_tensors(module: nn.Module) -> list[tuple[Tensor, tuple[str, ...]]]:
+    """Each parameter and buffer once, with all its names."""
+    found: dict[int, tuple[Tensor, tuple[str, ...]]] = {}
+    for name, tensor in (
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    ):
+        found[id(tensor)] = (tensor, (*found.get(id(tensor), (tensor, ()))[1], name))
+    return list(found.values())
+
+
+def _matches(names: Iterable[str], patterns: Sequence[str]) -> bool:
+    return any(
+        fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for name in names for pattern in patterns
+    )
+
+
+def _check_patterns(setting: str, patterns: Sequence[str], names: list[str]) -> None:
+    for pattern in patterns:
+        if not _matches(names, [pattern]):
+            raise SettingsError(
+                f"{setting} pattern {pattern!r} matches no tensor of the model. {suggest(pattern, names)}"
+            )
+
+
+def _role(tensor: Tensor, names: tuple[str, ...], local: Sequence[str], frozen: Sequence[str], is_stored: bool) -> Role:
+    if _matches(names, local) and _matches(names, frozen):
+        raise SettingsError(f"{names[0]!r} matches both a local and a frozen pattern. Narrow one of them.")
+    if _matches(names, local):
+        return Role.LOCAL
+    if _matches(names, frozen):
+        return Role.FROZEN
+    if isinstance(tensor, nn.Parameter):
+        return Role.TRAINED if tensor.requires_grad else Role.FROZEN
+    return Role.AVERAGED if is_stored and _can_average(tensor) else Role.FROZEN
+
+
+def _can_average(buffer: Tensor) -> bool:
+    """False for constants such as a sparse graph, a mask of -inf or a hash seed, which averaging would destroy."""
+    return buffer.layout is torch.strided and bool((as_real(buffer).double().abs() < 2**48).all())

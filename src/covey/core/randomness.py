@@ -1,0 +1,47 @@
+"""Randomness keyed by (seed, round, client, purpose), so that no draw depends on what ran before it."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    """A position in a tree of independent random streams: `Key(seed).fold("shuffle", round, client)`."""
+
+    value: int
+
+    def fold(self, *labels: int | str) -> "Key":
+        path = repr((self.value, *(str(label) if isinstance(label, str) else int(label) for label in labels)))
+        return Key(int.from_bytes(hashlib.blake2b(path.encode(), digest_size=16).digest()))
+
+    def rng(self) -> np.random.Generator:
+        return np.random.Generator(np.random.PCG64(self.value))
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.value % 2**63)
+
+    def seed_globals(self) -> None:
+        """Seed the generators that dropout and users' code draw from. Call it inside `forked_globals`."""
+        torch.default_generator.manual_seed(self.value % 2**63)
+        random.seed(self.value)
+        np.random.seed((self.value >> 64) % 2**32)
+
+
+@contextmanager
+def forked_globals(key: Key | None = None) -> Iterator[None]:
+    """Leave torch's, NumPy's and Python's global generators as they were; inside, they follow `key`."""
+    saved = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        if key is not None:
+            key.seed_globals()
+        yield
+    finally:
+        torch.set_rng_state(saved[0])
+        np.random.set_state(saved[1])
+        random.setstate(saved[2])

@@ -1,0 +1,95 @@
+"""`module:attribute`, the way an experiment file names the user's own code."""
+
+import functools
+import importlib
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from covey import errors
+from covey.errors import SettingsError, suggest
+
+
+def resolve(reference: str) -> Any:
+    module_name, _, path = reference.partition(":")
+    module_name = module_name.removesuffix(".py")
+    if not all(word.isidentifier() for word in (*module_name.split("."), *path.split("."))):
+        raise SettingsError(f"{reference!r} is not of the form 'module:attribute', such as 'my_model:Net'.")
+    try:
+        found: Any = importlib.import_module(module_name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+            mend = f"Put {module_name.replace('.', '/')}.py beside the experiment file, or install it."
+            raise SettingsError(f"There is no module {module_name!r}. {mend}") from None
+        raise SettingsError(f"Importing {module_name!r} failed:\n{users_traceback(error)}") from error
+    for name in path.split("."):
+        if not hasattr(found, name):
+            public = (known for known in dir(found) if not known.startswith("_"))
+            raise SettingsError(f"{module_name!r} has no {name!r}. {suggest(name, public)}")
+        found = getattr(found, name)
+    return found
+
+
+def torch_optimizer(name: str) -> type[torch.optim.Optimizer]:
+    """A class of `torch.optim` by its name in any case."""
+    classes = (found for found in vars(torch.optim).values() if isinstance(found, type))
+    known = {found.__name__.lower(): found for found in classes if torch.optim.Optimizer in found.__mro__[1:]}
+    if name.lower() not in known:
+        raise SettingsError(f"torch has no optimiser {name!r}. {suggest(name, known)}")
+    return known[name.lower()]
+
+
+def loss_named(name: str) -> Any:
+    """`module:attribute`, or a loss of `torch.nn.functional` such as "cross-entropy" or "mse_loss"."""
+    if ":" in name:
+        return resolve(name)
+    known = {
+        own: found
+        for own, found in vars(torch.nn.functional).items()
+        if own.endswith("_loss") or "cross_entropy" in own
+    }
+    spelt = name.replace("-", "_")
+    if spelt not in known:
+        raise SettingsError(f"torch has no loss {name!r}. {suggest(spelt, known)}")
+    return known[spelt]
+
+
+def name_of(function: Any) -> str:
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return str(named.__qualname__)
+
+
+def bind(function: Callable[..., Any], options: Mapping[str, Any], positional: int = 0) -> Callable[..., Any]:
+    """`function` with its keyword `options` set, once it is known to take them and `positional` arguments more."""
+    if not callable(function):
+        raise SettingsError(f"Expected a function or a class, but found a {type(function).__name__}.")
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # some built-in functions have none
+        return functools.partial(function, **options)
+    accepted = list(signature.parameters.values())[positional:]
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted):
+        for name in options.keys() - {parameter.name for parameter in accepted}:
+            hint = suggest(name, (parameter.name for parameter in accepted))
+            raise SettingsError(f"{name_of(function)} has no setting {name!r}. {hint}")
+    try:
+        signature.bind(*[None] * positional, **options)
+    except TypeError as error:
+        raise SettingsError(f"{name_of(function)}{signature} cannot be called: {error}.") from None
+    return functools.partial(function, **options) if options else function
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback of `error` without the frames of Covey, torch and the import machinery."""
+    libraries = (
+        *(f"{Path(package.__file__ or '').parent}{os.sep}" for package in (errors, torch, importlib)),
+        "<frozen",
+    )
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(libraries)]
+    return "".join(report.format()).rstrip()

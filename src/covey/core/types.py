@@ -1,0 +1,18 @@
+"""Names for the plain values that pass between layers."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+from torch import Tensor
+
+ClientId: TypeAlias = int | str
+Split: TypeAlias = Literal["train", "validation", "test"]
+
+Batch: TypeAlias = Any
+"""Arrays with one row per example, nested in tuples and dicts. Training takes `(inputs, targets)`."""
+
+State: TypeAlias = dict[str, Any]
+"""A nested dict of tensors. Parts take it and return a new one, so a checkpoint sees all of it."""
+
+Loss: TypeAlias = Callable[[Any, Any], Tensor]
+Metric: TypeAlias = Callable[[Any, Any], Any]

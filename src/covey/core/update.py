@@ -1,0 +1,83 @@
+"""What clients send, how it is screened, and how it adds up."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from covey.core.tally import Tally
+from covey.core.types import ClientId
+
+DELTA = "delta"
+"""The pseudo-gradient of the trained tensors. The server subtracts it."""
+
+BUFFERS = "buffers"
+"""The values of the averaged buffers. The server assigns them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """Named flat tensors and their weight, from one client.
+
+    Before a linear aggregator several clients may travel as one update: their weighted mean, with their total weight.
+    """
+
+    clients: tuple[ClientId, ...]
+    weight: float
+    tensors: Mapping[str, Tensor]
+    metrics: Tally = field(default_factory=Tally)
+
+    @property
+    def nbytes(self) -> int:
+        """What these clients would upload, each on its own."""
+        return len(self.clients) * sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+def is_finite(vector: Tensor, scale: float = 1.0) -> bool:
+    """Whether the squared norm of `scale * vector` fits float32. Larger values would overflow a second moment."""
+    vector = vector.float()
+    return vector.dot(vector).item() * scale**2 <= torch.finfo(torch.float32).max
+
+
+def fault(update: Update) -> str | None:
+    """Why screening rejects this update, if it does."""
+    if update.weight == 0:
+        return "no examples"
+    if not 0 < update.weight < math.inf:
+        return "weight not positive and finite"
+    return None if all(map(is_finite, update.tensors.values())) else "values not finite"
+
+
+@dataclass(slots=True)
+class Sum:
+    """Weighted sums of updates' tensors, and their total weight. Its memory does not grow with the updates."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    weight: float = 0.0
+
+    def add(self, update: Update) -> None:
+        for name, tensor in update.tensors.items():
+            if name in self.tensors:
+                self.tensors[name].add_(tensor, alpha=update.weight)
+            else:
+                self.tensors[name] = tensor * update.weight
+        self.weight += update.weight
+
+    def mean(self) -> dict[str, Tensor]:
+        return {name: tensor / self.weight for name, tensor in self.tensors.items()}
+
+
+def merged(updates: Iterable[Update]) -> list[Update]:
+    """The sound updates as one, followed by the faulty ones as they came, for the server to reject and count."""
+    total, metrics, faulty = Sum(), Tally(), []
+    clients: list[ClientId] = []
+    for update in updates:
+        if fault(update):
+            faulty.append(update)
+        else:
+            total.add(update)
+            metrics.merge(update.metrics)
+            clients += update.clients
+    return [Update(tuple(clients), total.weight, total.mean(), metrics), *faulty] if clients else faulty

@@ -1,0 +1,56 @@
+"""Data that the user has already grouped by client."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from covey.core import Batch, ClientId, Key
+from covey.data.examples import Collate, Examples, Rows, as_examples
+from covey.data.federated import FederatedData, plain_id
+from covey.errors import DataError
+
+
+def from_clients(clients: Mapping[Any, Any], *, collate: Collate | None = None) -> FederatedData:
+    """Data from `{id: (inputs, targets)}` or `{id: torch dataset}`.
+
+    Inputs and targets are tensors or arrays with one row per example, or dicts or tuples of them. `collate` turns a
+    list of items into a batch, as in a `DataLoader`.
+    """
+    if not isinstance(clients, Mapping) or not clients:
+        raise DataError("from_clients needs a dict {id: (inputs, targets)} with at least one client.")
+    examples = {}
+    for client, dataset in clients.items():
+        try:
+            examples[plain_id(client)] = as_examples(dataset, collate)
+        except DataError as error:
+            raise DataError(f"Client {client!r}: {error}") from None
+    return _Clients(examples)
+
+
+def as_federated(dataset: Any) -> FederatedData:
+    """`dataset` itself if it has clients, and otherwise one client that holds all of it."""
+    if isinstance(dataset, FederatedData):
+        return dataset
+    return from_clients(dataset) if isinstance(dataset, Mapping) else _Clients({"all": as_examples(dataset)})
+
+
+class _Clients(FederatedData):
+    def __init__(self, examples: dict[ClientId, Examples]) -> None:
+        self._examples, self._ids = examples, tuple(examples)
+
+    @property
+    def client_ids(self) -> Sequence[ClientId]:
+        return self._ids
+
+    def size(self, client: ClientId) -> int:
+        if client not in self._examples:
+            raise self._unknown(client)
+        return len(self._examples[client])
+
+    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
+        return self._examples[client].take(rows)
+
+    def largest_label(self) -> int:
+        return max(int(examples.targets().max()) for examples in self._examples.values() if len(examples))
+
+    def _read_ahead(self, client: ClientId) -> int:
+        return self._examples[client].read_ahead

@@ -1,0 +1,177 @@
+"""Numbered examples, in memory or behind a torch dataset, read many rows at a time."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
+
+from covey.core import Batch
+from covey.core.tree import leaves, map_leaves, outline
+from covey.errors import DataError
+
+Rows: TypeAlias = NDArray[np.int64]
+Collate: TypeAlias = Callable[[list[Any]], Batch]
+
+_READ_AHEAD_BYTES = 2**20
+
+
+class Examples(Dataset[Any], ABC):
+    """A map-style torch dataset that can also gather a batch in one go."""
+
+    read_ahead = 0
+    """How many rows are worth gathering at once, to be cut into batches afterwards."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: Rows) -> Batch:
+        """A new batch of these rows, which the caller may change."""
+
+    @abstractmethod
+    def targets(self) -> NDArray[Any]:
+        """Every example's target, without reading the inputs if that can be avoided."""
+
+    def __getitem__(self, index: int) -> Any:
+        return map_leaves(lambda leaf: leaf[0], self.take(np.array([range(len(self))[index]])))
+
+
+class Arrays(Examples):
+    """Inputs and targets held as arrays. They are not copied."""
+
+    def __init__(self, inputs: Any, targets: Any) -> None:
+        self._columns = (_as_arrays(inputs), _as_arrays(targets))
+        arrays = list(leaves(self._columns))
+        if any(array.ndim == 0 for array in arrays) or len({len(array) for array in arrays}) != 1:
+            raise DataError(f"Inputs and targets need one row per example, but are {outline(self._columns)}.")
+        self._length = len(arrays[0])
+        self.read_ahead = _READ_AHEAD_BYTES * self._length // max(1, sum(array.nbytes for array in arrays))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def take(self, rows: Rows) -> Batch:
+        index = torch.from_numpy(rows)
+        return map_leaves(
+            lambda leaf: leaf.index_select(0, index) if isinstance(leaf, Tensor) else leaf[rows], self._columns
+        )
+
+    def targets(self) -> NDArray[Any]:
+        return _as_numpy(self._columns[1])
+
+
+class Images(Arrays):
+    """Images kept as bytes, a quarter of the memory, and handed out as float32 in [0, 1]."""
+
+    def take(self, rows: Rows) -> Batch:
+        pixels, labels = super().take(rows)
+        return pixels.float().div_(255), labels
+
+
+class Items(Examples):
+    """Any map-style torch dataset."""
+
+    def __init__(self, dataset: Any, collate: Collate | None) -> None:
+        self._dataset, self._collate = dataset, collate or default_collate
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def take(self, rows: Rows) -> Batch:
+        items = [self._dataset[row] for row in rows.tolist()]
+        try:
+            return self._collate(items)
+        except (RuntimeError, TypeError) as error:
+            if self._collate is not default_collate:
+                raise
+            raise DataError(
+                f"The dataset's items cannot be stacked into a batch: {error}. "
+                "Make them tensors of one shape, or pass collate=."
+            ) from error
+
+    def targets(self) -> NDArray[Any]:
+        declared = _declared_targets(self._dataset)
+        if declared is not None:
+            return declared
+        try:
+            return np.array([np.asarray(self._dataset[row][1]) for row in range(len(self))])
+        except (KeyError, IndexError, ValueError) as error:
+            raise DataError("The dataset's items are not (input, label) pairs. Pass its labels as labels=.") from error
+
+
+class Selection(Examples):
+    """Some rows of other examples."""
+
+    def __init__(self, source: Examples, rows: Rows) -> None:
+        self._source, self._rows, self.read_ahead = source, rows, source.read_ahead
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def take(self, rows: Rows) -> Batch:
+        return self._source.take(self._rows[rows])
+
+    def targets(self) -> NDArray[Any]:
+        return self._source.targets()[self._rows]
+
+
+def as_examples(dataset: Any, collate: Collate | None = None) -> Examples:
+    """`dataset` is a pair `(inputs, targets)` of arrays, or anything with `__len__` and `__getitem__`."""
+    if collate is None:
+        if isinstance(dataset, Examples):
+            return dataset
+        if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
+            return Arrays(*dataset.tensors)
+        if type(dataset) is Subset:
+            return Selection(as_examples(dataset.dataset), np.array([int(row) for row in dataset.indices], np.int64))
+    is_list_of_items = isinstance(dataset, list) and all(isinstance(item, tuple) for item in dataset[:2])
+    if isinstance(dataset, tuple | list) and len(dataset) == 2 and not is_list_of_items:
+        return Arrays(*dataset) if collate is None else Items(list(zip(*dataset, strict=True)), collate)
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not is_indexed or isinstance(dataset, IterableDataset | Tensor | np.ndarray | Mapping | str):
+        raise DataError(
+            f"Expected a map-style torch dataset or a pair (inputs, targets), but got a {type(dataset).__name__}."
+            + (" Pass its .dataset." if hasattr(dataset, "dataset") else "")
+        )
+    return Items(dataset, collate)
+
+
+def _as_arrays(values: Any) -> Any:
+    """Tensors wherever torch has the type; text stays in NumPy until a `map` encodes it."""
+    if isinstance(values, Mapping):
+        return {name: _as_arrays(column) for name, column in values.items()}
+    if isinstance(values, tuple):
+        return tuple(map(_as_arrays, values))
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise DataError("The examples differ in shape. Pad them, or pass collate= to pad each batch.") from error
+    if array.dtype.kind not in "biufc":
+        return array
+    with warnings.catch_warnings(action="ignore"):  # about read-only arrays, which are never written here
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "C"))
+
+
+def _as_numpy(targets: Any) -> NDArray[Any]:
+    if isinstance(targets, Mapping | tuple):
+        raise DataError("The targets have several columns. Pass the one to go by as labels=.")
+    return np.asarray(targets.float() if isinstance(targets, Tensor) and targets.dtype is torch.bfloat16 else targets)
+
+
+def _declared_targets(dataset: Any) -> NDArray[Any] | None:
+    """The labels that torchvision's datasets list, which spares decoding every image."""
+    if type(dataset) is Subset:
+        inner = _declared_targets(dataset.dataset)
+        return None if inner is None else inner[np.asarray(dataset.indices)]
+    targets = getattr(dataset, "targets", None)
+    if getattr(dataset, "target_transform", None) or not isinstance(targets, list | Tensor | np.ndarray):
+        return None
+    return _as_numpy(targets) if len(targets) == len(dataset) else None

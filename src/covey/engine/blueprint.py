@@ -1,0 +1,107 @@
+"""A recipe from which any process builds the very same model."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from covey.core import Key, Layout, Role, Weights
+from covey.core.randomness import forked_globals
+from covey.core.references import name_of, users_traceback
+from covey.engine.objective import call
+from covey.errors import CoveyError, SettingsError
+
+
+@dataclass(frozen=True)
+class _Factory:
+    function: Callable[[], Any]
+    key: Key
+    inputs: Any
+    """A batch that gives lazy layers their sizes."""
+    reuses_tensors: bool = False
+
+    def raw(self) -> nn.Module:
+        try:
+            module = self.function()
+        except CoveyError:
+            raise
+        except Exception as error:
+            raise SettingsError(f"Building the model failed:\n{users_traceback(error)}") from error
+        if not isinstance(module, nn.Module):
+            raise SettingsError(
+                f"{name_of(self.function)} should return a torch.nn.Module, but returned a {type(module).__name__}."
+            )
+        return module
+
+    def __call__(self) -> nn.Module:
+        with forked_globals(self.key):
+            module = copy.deepcopy(self.raw()) if self.reuses_tensors else self.raw()
+            if any(map(is_lazy, chain(module.parameters(), module.buffers()))):
+                with torch.no_grad():
+                    call(module.eval(), self.inputs)
+                module.train()
+        return module
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    factory: _Factory
+    layout: Layout
+    fixed: Mapping[str, Tensor]
+    """The frozen tensors, and the values from which each client's local ones start."""
+
+    @torch.no_grad()
+    def build(self, weights: Weights | None = None) -> nn.Module:
+        """A new module. Building one anew, unlike copying, keeps hooks and closures pointing at its own layers."""
+        with torch.enable_grad():
+            module = self.factory()
+        for slot in self.layout[Role.FROZEN] + self.layout[Role.LOCAL]:
+            slot.of(module).copy_(self.fixed[slot.name])
+        for slot in self.layout[Role.FROZEN]:
+            slot.of(module).requires_grad_(False)
+        if weights is not None:
+            self.layout.write(module, weights)
+        return module
+
+
+def draft(
+    model: Callable[[], Any],
+    key: Key,
+    inputs: Any,
+    saved: Mapping[str, Tensor] | None = None,
+    local: Sequence[str] = (),
+    frozen: Sequence[str] = (),
+) -> tuple[Blueprint, Weights]:
+    """The blueprint of `model`, and its initial weights: its own under `key`, or those in `saved`."""
+    function = (lambda: model) if isinstance(model, nn.Module) else model
+    factory = _Factory(function, key, inputs)
+    with forked_globals(key):
+        first, second = factory.raw(), factory.raw()
+    # `lambda: net` hands out the user's own module, which training must not change.
+    if {id(tensor) for tensor in first.parameters()} & {id(tensor) for tensor in second.parameters()}:
+        factory = _Factory(function, key, inputs, reuses_tensors=True)
+    del first, second
+    module = factory()
+    if saved is not None:
+        load_weights(module, saved)
+    layout = Layout(module, local, frozen)
+    fixed = {slot.name: slot.of(module).detach() for slot in layout[Role.FROZEN] + layout[Role.LOCAL]}
+    return Blueprint(factory, layout, fixed), layout.read(module)
+
+
+def load_weights(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """`load_state_dict`, except that tied weights may be stored under just one of their names."""
+    own = module.state_dict(keep_vars=True)
+    by_tensor = {id(own[name]): tensor for name, tensor in saved.items() if name in own}
+    aliases = {name: by_tensor[id(tensor)] for name, tensor in own.items() if id(tensor) in by_tensor}
+    extra_state = {name: value for name, value in own.items() if not isinstance(value, Tensor)}
+    try:
+        module.load_state_dict({**extra_state, **aliases, **saved})
+    except RuntimeError as error:
+        problems = " ".join(str(error).split("\n\t")[1:4])
+        raise SettingsError(f"The saved weights are of another model. {problems[:600]}") from None

@@ -1,0 +1,35 @@
+"""All that a worker needs to know of an experiment. It is sent once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from covey.core import ClientId, ClientRule, Key, Schedule, State
+from covey.core.types import Loss, Metric, Split
+from covey.data import FederatedData
+from covey.engine.blueprint import Blueprint
+from covey.engine.objective import Objective
+from covey.engine.trainee import Batches, Trainee
+
+
+@dataclass(frozen=True)
+class Job:
+    blueprint: Blueprint
+    splits: Mapping[Split, FederatedData]
+    rule: ClientRule
+    loss: Loss
+    metrics: Mapping[str, Metric]
+    key: Key
+    merge: bool
+    """Whether all that follows the clients is linear, so that a block may return their weighted mean."""
+
+    def trainee(
+        self,
+        client: ClientId,
+        round: int,
+        objective: Objective,
+        state: State | None = None,
+        schedule: Schedule | None = None,
+    ) -> Trainee:
+        key = self.key.fold("client", round, client)
+        batches = Batches(self.splits["train"], client, schedule or self.rule.schedule, key, objective.prepare)
+        return Trainee(client, round, batches.size, key, batches.lengths, batches, state)

@@ -1,0 +1,80 @@
+"""One small batch of each split goes through the model before round 1, so that a misfit shows at once."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core import Key, Weights
+from covey.core.randomness import forked_globals
+from covey.core.references import users_traceback
+from covey.core.tree import outline
+from covey.core.types import Split
+from covey.data import FederatedData
+from covey.engine.evaluation import accuracy, metric_values
+from covey.engine.job import Job
+from covey.engine.objective import Objective, as_pair
+from covey.engine.replica import Replica
+from covey.engine.sequential import blamed_on
+from covey.errors import CoveyError, DataError
+
+_KEY = Key(0).fold("preflight")
+
+
+def first_batch(split: Split, data: FederatedData) -> tuple[Any, Any]:
+    """A few examples of the largest client."""
+    if not data.sizes.any():
+        raise DataError(f"The {split} data has no examples.")
+    client = data.client_ids[int(data.sizes.argmax())]
+    rows = np.arange(min(4, data.size(client)))
+    with forked_globals(_KEY), blamed_on(client, f"Reading {split} data of"):
+        return as_pair(data.read(client, rows, _KEY))
+
+
+@torch.no_grad()
+def preflight(job: Job, weights: Weights, evaluated: Sequence[Split]) -> tuple[Job, float | None]:
+    """The job with accuracy among its metrics if the model is a classifier, and the loss of the training batch."""
+    replica, objective = Replica(job.blueprint), Objective(job.loss, job.blueprint.layout)
+
+    def outputs(split: Split) -> tuple[Any, Any, float]:
+        inputs, targets = objective.prepare(first_batch(split, job.splits[split]))
+        with _explained(f"The model cannot take the {split} inputs, {outline(inputs)}. Check their shape and type."):
+            output = objective.forward(replica.module, inputs)
+        with _explained(f"The loss cannot take the model's output and the {split} targets."):
+            return output, targets, objective.loss(output, targets).item()
+
+    with forked_globals(_KEY):
+        replica.reset(weights)
+        first_loss = outputs("train")[2] if job.rule.uses_loss else None
+        replica.module.eval()
+        for split in evaluated:
+            output, targets, _ = outputs(split)
+            if _are_class_scores(output, targets):
+                job = replace(
+                    job, metrics={"accuracy": functools.partial(accuracy, ignored=objective.ignored), **job.metrics}
+                )
+            for name, metric in job.metrics.items():
+                with _explained(f"The metric {name!r} cannot take the model's output and the {split} targets."):
+                    metric_values(name, metric, output, targets)
+    return job, first_loss
+
+
+def _are_class_scores(output: Any, targets: Any) -> bool:
+    if not (isinstance(output, Tensor) and isinstance(targets, Tensor)) or targets.is_floating_point():
+        return False
+    return output.ndim > 1 and output.shape[1] > 1 and targets.shape == (len(output), *output.shape[2:])
+
+
+@contextmanager
+def _explained(misfit: str) -> Iterator[None]:
+    try:
+        yield
+    except CoveyError:
+        raise
+    except Exception as error:
+        raise DataError(f"{misfit}\n{users_traceback(error)}") from error

@@ -1,0 +1,135 @@
+"""One module, reused for client after client."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from covey.core import Role, Slot, State, Weights
+from covey.engine.blueprint import Blueprint
+
+
+class Replica:
+    """After `reset` nothing of the previous client is left, so results do not depend on which worker ran whom."""
+
+    def __init__(self, blueprint: Blueprint, *, channels_last: bool = False) -> None:
+        self.layout, self._fixed = blueprint.layout, blueprint.fixed
+        self.module = blueprint.build().train()
+        if channels_last:
+            for layer in self.module.modules():
+                if isinstance(layer, nn.Conv2d):
+                    layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.owners = {slot: slot.owners(self.module) for slot in self.layout.slots}
+        self.tensors = {slot: slot.of(self.module) for slot in self.layout.slots}
+        trainable = self.layout[Role.TRAINED] + self.layout[Role.LOCAL]
+        self.parameters = [self.tensors[slot] for slot in trainable if self.tensors[slot].requires_grad]
+        self._prepare_batch_norms()
+        self._attributes = _Attributes(self.module)
+        self._versions: dict[Slot, int] = {}
+
+    @torch.no_grad()
+    def reset(self, weights: Weights, local: State | None = None) -> None:
+        self._attributes.restore()
+        for parameter in self.parameters:
+            parameter.grad, parameter.requires_grad = None, True
+        for role, vector in zip((Role.TRAINED, Role.AVERAGED), weights, strict=True):
+            self.layout.assign(role, (self.tensors[slot] for slot in self.layout[role]), vector)
+        for slot in self.layout[Role.LOCAL]:
+            self.tensors[slot].copy_((local or self._fixed)[slot.name])
+        for slot in self.layout[Role.FROZEN]:
+            tensor = self.tensors[slot]
+            # A frozen backbone is too large to copy for each client, so it is copied only if it was touched.
+            if not slot.is_parameter or self._versions.get(slot) != tensor._version:
+                self._versions[slot] = tensor.requires_grad_(False).copy_(self._fixed[slot.name])._version
+
+    def distrust(self) -> None:
+        """Have the next `reset` restore every frozen tensor: foreign code has run, and `.data` hides changes."""
+        self._versions.clear()
+
+    def read(self, role: Role) -> Tensor:
+        return self.layout.flatten(role, (getattr(*self.owners[slot][0]) for slot in self.layout[role]))
+
+    def local_state(self) -> State:
+        tensors = {slot.name: getattr(*self.owners[slot][0]) for slot in self.layout[Role.LOCAL]}
+        return {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+
+    def changed_attribute(self) -> str | None:
+        """An attribute that has been set since the last `reset`, if there is one."""
+        return self._attributes.changed()
+
+    @contextmanager
+    def holding(self, stand_ins: Mapping[Slot, Tensor]) -> Iterator[None]:
+        """Put other tensors in the place of the module's own. One that `forward` replaces counts as changed."""
+        places = [
+            (owner._parameters if slot.is_parameter else owner._buffers, name, slot)
+            for slot in stand_ins
+            for owner, name in self.owners[slot]
+        ]
+        for table, name, slot in places:
+            table[name] = stand_ins[slot]  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            for table, name, slot in places:
+                if table[name] is stand_ins[slot]:
+                    table[name] = self.tensors[slot]  # type: ignore[assignment]
+
+    def _prepare_batch_norms(self) -> None:
+        frozen = {id(self.tensors[slot]) for slot in self.layout[Role.FROZEN]}
+        for layer in self.module.modules():
+            if isinstance(layer, _BatchNorm):
+                if id(layer.running_mean) in frozen:
+                    layer.eval()
+                layer.forward = functools.partial(_normalize, layer)  # type: ignore[method-assign]
+
+
+def _normalize(layer: _BatchNorm, inputs: Tensor, *more: Any, **options: Any) -> Tensor:
+    """BatchNorm that also takes a lone example, which has no variance: the running statistics normalise it."""
+    forward = functools.partial(type(layer).forward, layer)
+    if inputs.ndim < 2 or inputs.numel() != inputs.shape[1]:
+        return forward(inputs, *more, **options)
+    if layer.running_mean is None:
+        return forward(torch.cat([inputs, inputs]), *more, **options)[:1]
+    training, layer.training = layer.training, False
+    try:
+        return forward(inputs, *more, **options)
+    finally:
+        layer.training = training
+
+
+class _Attributes:
+    """The Python attributes of every submodule, and what the lists, dicts and sets among them hold."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._containers: list[tuple[str, Any, Any]] = []
+        self._tensors: list[tuple[Tensor, Tensor]] = []
+        for path, layer in module.named_modules():
+            prefix = f"{path}." if path else ""
+            self._containers.append((prefix, vars(layer), dict(vars(layer))))
+            for name, value in vars(layer).items():
+                if isinstance(value, list | dict | set):
+                    self._containers.append((prefix + ("" if name[0] == "_" else f"{name}."), value, value.copy()))
+                elif isinstance(value, Tensor) and not value.requires_grad and value.is_contiguous():
+                    self._tensors.append((value, value.clone()))
+
+    def restore(self) -> None:
+        for _, container, saved in self._containers:
+            if container or saved:
+                container.clear()
+                container.extend(saved) if isinstance(container, list) else container.update(saved)
+        for tensor, saved in self._tensors:
+            tensor.copy_(saved)
+
+    def changed(self) -> str | None:
+        for prefix, container, saved in self._containers:
+            if isinstance(container, dict):
+                for name in container.keys() | saved.keys():
+                    if name not in container or name not in saved or container[name] is not saved[name]:
+                        return f"{prefix}{name}"
+            elif sorted(map(id, container)) != sorted(map(id, saved)):
+                return prefix.rstrip(".") or "a private attribute"
+        return None

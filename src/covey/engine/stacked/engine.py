@@ -1,0 +1,121 @@
+"""Cuts a block into stacks, and hands `sequential` whatever a stack cannot do."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from covey.core import Role, Slot, Update, Weights
+from covey.core.update import fault, is_finite
+from covey.engine.sequential import Sequential
+from covey.engine.stacked.factors import pays
+from covey.engine.stacked.interception import Unfactorable, Unstackable
+from covey.engine.stacked.shortcut import one_pass
+from covey.engine.stacked.stack import Bench, Stack
+from covey.engine.trainee import Trainee
+
+STACK_BYTES = 256 * 2**20
+"""About the most that one stack's activations and per-client weights may take."""
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """What the probe before round 1 found out about the model. Every worker goes by the same one."""
+
+    keeps_examples_apart: bool
+    one_pass: bool
+    linear_rows: Mapping[str, float]
+    """For each weight that can be factored, the rows that one example feeds to its layer."""
+    example_bytes: int
+    """The activations that one example leaves for the backward pass."""
+
+    def factored(self, slots: Sequence[Slot], examples: float) -> set[Slot]:
+        """The weights worth factoring for clients that see this many examples in a round."""
+        rows = self.linear_rows
+        return {slot for slot in slots if slot.name in rows and pays(slot.shape, rows[slot.name] * examples)}
+
+
+def typical_examples(seen: Sequence[int]) -> float:
+    """How many examples the client of a typical example sees. Large clients take most of the steps."""
+    return sum(count * count for count in seen) / max(sum(seen), 1)
+
+
+@dataclass(frozen=True)
+class Stacked:
+    bench: Bench
+    survey: Survey
+    reference: Sequential
+
+    def train(
+        self, trainees: Sequence[Trainee], weights: Weights, merge: bool, note: Callable[[str], None]
+    ) -> Iterator[Update]:
+        """Every trainee's update, some of them merged if `merge` allows it."""
+        for group in self._groups(trainees):
+            obstacle = None
+            if len(group) > 1:
+                try:
+                    updates = self._together(group, weights, merge)
+                except Exception as error:  # `sequential` either copes, or raises it again for the right client
+                    obstacle = reason(error)
+                else:
+                    yield from updates
+                    continue
+            for trainee in group:
+                update, _ = self.reference.train(trainee, weights)
+                obstacle = None if fault(update) else obstacle
+                yield update
+            if obstacle:
+                note(f"Some clients were trained one by one, which is slower: {obstacle}.")
+
+    def _groups(self, trainees: Sequence[Trainee]) -> Iterator[Sequence[Trainee]]:
+        """Clients that can be in one stack, with the most steps first."""
+        yield from ([trainee] for trainee in trainees if not trainee.size)
+        ordered = sorted((t for t in trainees if t.size), key=lambda t: (len(t.lengths), t.lengths), reverse=True)
+        for _, peers in groupby(ordered, lambda trainee: self.survey.keeps_examples_apart or trainee.lengths):
+            alike = list(peers)
+            capacity = max(1, STACK_BYTES // self._client_bytes(alike))
+            yield from (alike[start : start + capacity] for start in range(0, len(alike), capacity))
+
+    def _client_bytes(self, group: Sequence[Trainee]) -> int:
+        activations = self.survey.example_bytes * group[0].lengths[0] + 1
+        if self.survey.one_pass:
+            return activations
+        factored, examples = self._factored(group), sum(group[0].lengths)
+        values = (
+            sum(slot.shape) * self.survey.linear_rows[slot.name] * examples if slot in factored else 3 * slot.size
+            for slot in self.bench.replica.layout[Role.TRAINED]
+        )
+        return activations + 4 * int(sum(values))
+
+    def _factored(self, group: Sequence[Trainee]) -> set[Slot]:
+        examples = typical_examples([sum(trainee.lengths) for trainee in group])
+        return self.survey.factored(self.bench.replica.layout[Role.TRAINED], examples)
+
+    def _together(self, group: Sequence[Trainee], weights: Weights, merge: bool) -> list[Update]:
+        group[0].key.fold("stack").seed_globals()
+        if self.survey.one_pass:
+            updates = [one_pass(self.bench, weights, group)]
+        else:
+            stack = train_stack(self.bench, weights, group, self._factored(group))
+            updates = [stack.merged_update()] if merge else [stack.update(index) for index in range(len(group))]
+        # Screening the sum, not the mean, since a mean can dilute one client's huge values into acceptable ones.
+        if not all(is_finite(tensor, update.weight) for update in updates for tensor in update.tensors.values()):
+            raise Unstackable("stacked, the result was not finite")
+        return updates
+
+
+def train_stack(
+    bench: Bench, weights: Weights, trainees: Sequence[Trainee], factored: set[Slot], randomness: str = "different"
+) -> Stack:
+    """Train from the start again, with a real copy, whenever a weight turns out not to bear factoring."""
+    while True:
+        try:
+            return Stack(bench, weights, trainees, factored, randomness).train()
+        except Unfactorable as objection:
+            factored = factored - {objection.slot}
+
+
+def reason(error: Exception) -> str:
+    if isinstance(error, Unstackable):
+        return str(error)
+    first_sentence = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+    return f"the model cannot run for several clients at once ({type(error).__name__}: {first_sentence[:200]})"

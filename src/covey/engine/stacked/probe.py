@@ -1,0 +1,182 @@
+"""Before round 1: can this experiment be stacked, and does stacking give what `sequential` gives?"""
+
+import random
+import warnings
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from covey.core import BUFFERS, DELTA, ClientRule, Key, Layout, Role, Update, Weights
+from covey.core.tree import count_rows, leaves, map_leaves, take_rows
+from covey.core.update import fault, merged
+from covey.engine.sequential import Sequential
+from covey.engine.stacked.engine import Survey, reason, train_stack
+from covey.engine.stacked.interception import Unstackable
+from covey.engine.stacked.shortcut import one_pass
+from covey.engine.stacked.stack import Bench
+from covey.engine.trainee import Trainee
+
+_KEY = Key(0).fold("probe")
+
+
+def survey(reference: Sequential, weights: Weights, pair: Sequence[Trainee], merge: bool) -> Survey:
+    """Try two clients with equal batches. Raises `Unstackable` with the reason. Reseeds the global generators."""
+    _check_declarations(reference.rule, reference.replica.module, reference.replica.layout)
+    assert reference.rule.descent
+    bench = Bench(reference.replica, reference.objective, reference.rule.descent)
+    weights = _disturbed(weights, reference.replica.layout)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _survey(bench, reference, weights, pair, merge)
+    except Exception as error:
+        raise Unstackable(reason(error)) from error
+
+
+def _survey(bench: Bench, reference: Sequential, weights: Weights, pair: Sequence[Trainee], merge: bool) -> Survey:
+    layout = bench.replica.layout
+    first, second = (next(iter(trainee.batches))[0] for trainee in pair)
+    example_bytes = _saved_bytes(bench, weights, first) // pair[0].lengths[0]
+    apart = _keeps_examples_apart(bench, weights, first, second)
+    expected = [reference.train(trainee, weights)[0] for trainee in pair]
+    if any(map(fault, expected)):
+        raise Unstackable("the probe's clients did not train to finite values")
+
+    if merge and apart and bench.descent.is_plain and reference.rule.schedule.steps == 1:
+        _seed_like(pair[0])
+        before = torch.get_rng_state()
+        together = one_pass(bench, weights, pair)
+        if torch.get_rng_state().equal(before):  # with dropout the draws differ, and the check above has to do
+            _compare(layout, weights, together, merged(expected)[0])
+        return Survey(apart, True, {}, example_bytes)
+
+    matrices = {slot for slot in layout[Role.TRAINED] if len(slot.shape) == 2 and bench.descent.is_plain}
+    factored = set(train_stack(bench, weights, pair, matrices, "same").interception.rows)
+    _seed_like(pair[0])  # the pair shares a key, so under "same" dropout draws what it drew for each alone
+    stack = train_stack(bench, weights, pair, factored, "same")
+    for index, update in enumerate(expected):
+        _compare(layout, weights, stack.update(index), update)
+    rows = {slot.name: count / pair[0].lengths[-1] for slot, count in stack.interception.rows.items()}
+    return Survey(apart, False, rows, example_bytes)
+
+
+def _seed_like(trainee: Trainee) -> None:
+    trainee.key.fold("globals").seed_globals()
+
+
+def _check_declarations(rule: ClientRule, module: nn.Module, layout: Layout) -> None:
+    nearest = next(vars(kind) for kind in type(rule).__mro__ if {"train", "descent"} & vars(kind).keys())
+    if rule.descent is None or "descent" not in nearest:
+        raise Unstackable("the client rule is not SGD")
+    if layout[Role.LOCAL]:
+        raise Unstackable("the model has local tensors")
+    if {slot.dtype for slot in layout[Role.TRAINED]} not in ({torch.float32}, {torch.float64}):
+        raise Unstackable("the trained tensors are not all float32 or all float64")
+    hooked_layers = any(layer._backward_hooks or layer._backward_pre_hooks for layer in module.modules())
+    if hooked_layers or any(parameter._backward_hooks for parameter in module.parameters()):
+        raise Unstackable("the model has hooks on its gradients")
+    spans = sorted((p.data_ptr(), p.data_ptr() + p.nbytes) for p in module.parameters() if p.numel())
+    if any(end > start for (_, end), (start, _) in pairwise(spans)):
+        raise Unstackable("two of its parameters share memory without being one parameter")
+
+
+def _disturbed(weights: Weights, layout: Layout) -> Weights:
+    """Weights near the initial ones with no zeros, since a gate that starts at zero would hide a whole branch."""
+    trained, generator = weights.trained.clone(), _KEY.generator()
+    for view in layout.split(Role.TRAINED, trained):
+        scale = max(view.square().mean().sqrt().item(), 0.1) / 10
+        view.add_(torch.randn(view.shape, generator=generator, dtype=view.dtype), alpha=scale)
+    return Weights(trained, weights.buffers)
+
+
+def _saved_bytes(bench: Bench, weights: Weights, inputs: Any) -> int:
+    bench.replica.reset(weights)
+    own = {tensor.data_ptr() for tensor in bench.replica.tensors.values() if not tensor.is_sparse}
+    saved: dict[int, int] = {}
+
+    def measure(tensor: Tensor) -> Tensor:
+        if not tensor.is_sparse and tensor.data_ptr() not in own:
+            saved[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    _KEY.seed_globals()
+    draws = _python_draws()
+    with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
+        bench.objective.forward(bench.replica.module, _copy(inputs))
+    if _python_draws() != draws:
+        raise Unstackable("its forward pass draws from Python's or NumPy's generator, which all clients would share")
+    return sum(saved.values())
+
+
+def _python_draws() -> object:
+    return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
+
+
+def _keeps_examples_apart(bench: Bench, weights: Weights, first: Any, second: Any) -> bool:
+    """Whether an example's output and gradient are the same whatever else, and however much, is in its batch."""
+    replica, rows = bench.replica, count_rows(first)
+
+    def run(*parts: Any, training: bool = True, judged: slice = slice(rows)) -> list[Tensor]:
+        replica.reset(weights)
+        if not training:
+            replica.module.eval()
+        _KEY.seed_globals()
+        inputs = map_leaves(lambda *arrays: torch.cat(arrays), *parts)
+        outputs = list(leaves(bench.objective.forward(replica.module, inputs)))
+        if any(len(output) != count_rows(inputs) for output in outputs):
+            raise Unstackable("its outputs do not have one row per example")
+        outputs = [output[judged] for output in outputs]
+        score = sum(
+            (own * torch.randn(own.shape, generator=_KEY.generator())).sum() for own in outputs if own.requires_grad
+        )
+        gradients = torch.autograd.grad(score, replica.parameters, allow_unused=True)  # type: ignore[arg-type]
+        return [*outputs, replica.layout.flatten(Role.TRAINED, gradients)]
+
+    try:
+        _KEY.seed_globals()
+        before = torch.get_rng_state()
+        beside_itself = run(first, first)
+        is_random = not torch.get_rng_state().equal(before)
+        if replica.changed_attribute() or not replica.read(Role.AVERAGED).equal(weights.buffers):
+            return False
+        # Dropout draws the same only for batches of one shape, so other shapes are tried without it.
+        training = not is_random
+        return (
+            _are_close(run(first, second), beside_itself)
+            and _are_close(
+                run(second, first, training=training, judged=slice(rows, None)), run(first, training=training)
+            )
+            and _are_close(
+                run(take_rows(first, slice(1)), training=training),
+                run(first, second, training=training, judged=slice(1)),
+            )
+        )
+    except Exception:  # whatever went wrong, batches cannot be padded or joined
+        return False
+    finally:
+        replica.distrust()
+
+
+def _copy(inputs: Any) -> Any:
+    return map_leaves(torch.clone, inputs)
+
+
+def _are_close(found: list[Tensor], expected: list[Tensor]) -> bool:
+    return all(
+        (one.double() - other.double()).norm() <= 1e-4 * other.double().norm()
+        for one, other in zip(found, expected, strict=True)
+    )
+
+
+def _compare(layout: Layout, weights: Weights, found: Update, expected: Update) -> None:
+    """Tensor by tensor, so that an error in a small one is not lost beside a large one."""
+    precision = torch.finfo(weights.trained.dtype).eps
+    for role, name, start in ((Role.TRAINED, DELTA, weights.trained), (Role.AVERAGED, BUFFERS, weights.buffers)):
+        noise = 100 * precision * expected.tensors[name].norm()
+        pieces = (layout.split(role, vector) for vector in (found.tensors[name], expected.tensors[name], start))
+        for slot, one, other, before in zip(layout[role], *pieces, strict=True):
+            if not (one - other).norm() <= 1e-3 * other.norm() + 4 * precision * before.norm() + noise:
+                raise Unstackable(f"in the probe, stacking gave another {slot.name!r} than training one by one")

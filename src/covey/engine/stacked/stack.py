@@ -1,0 +1,171 @@
+"""Clients that take their steps in lock-step, under `torch.vmap`."""
+
+import math
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core import BUFFERS, DELTA, Batch, Descent, Role, Slot, Update, Weights
+from covey.core.tally import Tally
+from covey.core.tree import count_rows, map_leaves
+from covey.engine.objective import Objective
+from covey.engine.replica import Replica
+from covey.engine.stacked.factors import Factors
+from covey.engine.stacked.interception import Interception, Unstackable
+from covey.engine.stacked.losses import client_losses
+from covey.engine.trainee import Trainee
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What all stacks of a worker share."""
+
+    replica: Replica
+    objective: Objective
+    descent: Descent
+
+
+class Stack:
+    """Each trained tensor is either factored or has a real copy per client, on a new first axis.
+
+    `trainees` come with the most steps first, so those still at work are always the first so many. A short batch is
+    filled up with copies of its first row, which never reach the loss: the caller sees to it that this happens only to
+    models that keep examples apart.
+    """
+
+    def __init__(
+        self, bench: Bench, weights: Weights, trainees: Sequence[Trainee], factored: Collection[Slot], randomness: str
+    ) -> None:
+        self._bench, self._trainees, self._randomness = bench, trainees, randomness
+        replica, clients, steps = bench.replica, len(trainees), len(trainees[0].lengths)
+        self._layout = replica.layout
+        replica.reset(weights)
+        self._start = dict(
+            zip(self._layout[Role.TRAINED], self._layout.split(Role.TRAINED, weights.trained), strict=True)
+        )
+        self._factors = {
+            slot: Factors(self._start[slot], clients, steps, bench.descent.lr)
+            for slot in self._start
+            if slot in factored
+        }
+        self._copies = {slot: _copies(start, clients) for slot, start in self._start.items() if slot not in factored}
+        self._buffers = {slot: _copies(replica.tensors[slot], clients) for slot in self._layout[Role.AVERAGED]}
+        self._velocities: dict[Slot, Tensor] = {}
+        self._loss_totals = torch.zeros(clients, dtype=torch.float64)
+        self.interception = Interception(self._factors)
+
+    def train(self) -> "Stack":
+        replica = self._bench.replica
+        with torch.no_grad():
+            # A closure or a plain list may still point at the module's own tensors. They must not give a number.
+            for slot in (*self._start, *self._buffers):
+                if slot.dtype.is_floating_point:
+                    replica.tensors[slot].fill_(math.nan)
+        streams = [iter(trainee.batches) for trainee in self._trainees]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            for step in range(len(self._trainees[0].lengths)):
+                lengths = [trainee.lengths[step] for trainee in self._trainees if step < len(trainee.lengths)]
+                self._step([next(stream) for stream in streams[: len(lengths)]], lengths)
+        if changed := replica.changed_attribute():
+            raise Unstackable(f"its forward pass sets the attribute {changed!r}")
+        return self
+
+    def update(self, index: int) -> Update:
+        delta = self._layout.empty(Role.TRAINED)
+        for slot, view in zip(self._start, self._layout.split(Role.TRAINED, delta), strict=True):
+            if slot in self._factors:
+                self._factors[slot].delta(index, out=view)
+            else:
+                torch.sub(self._start[slot], self._copies[slot][index], out=view)
+        buffers = self._layout.flatten(Role.AVERAGED, (own[index] for own in self._buffers.values()))
+        trainee = self._trainees[index]
+        return Update((trainee.client,), trainee.size, {DELTA: delta, BUFFERS: buffers}, self._loss(index, index + 1))
+
+    def merged_update(self) -> Update:
+        sizes = torch.tensor([trainee.size for trainee in self._trainees], dtype=torch.float64)
+        shares = sizes / sizes.sum()
+        delta = self._layout.empty(Role.TRAINED)
+        for slot, view in zip(self._start, self._layout.split(Role.TRAINED, delta), strict=True):
+            if slot in self._factors:
+                self._factors[slot].weighted_delta(shares.to(delta), out=view)
+            else:
+                view.copy_(torch.tensordot(shares.to(delta), self._start[slot] - self._copies[slot], dims=1))
+        means = (torch.tensordot(shares, own.double(), dims=1) for own in self._buffers.values())
+        tensors = {DELTA: delta, BUFFERS: self._layout.flatten(Role.AVERAGED, means)}
+        clients = tuple(trainee.client for trainee in self._trainees)
+        return Update(clients, sizes.sum().item(), tensors, self._loss(0, len(clients)))
+
+    def _loss(self, start: int, stop: int) -> Tally:
+        tally = Tally()
+        for trainee, total in zip(self._trainees[start:stop], self._loss_totals[start:stop].tolist(), strict=True):
+            tally.add("loss", total / sum(trainee.lengths) * trainee.size, trainee.size)
+        return tally
+
+    def _step(self, batches: list[Batch], lengths: list[int]) -> None:
+        active, width = len(batches), max(lengths)
+        inputs, targets = zip(*batches, strict=True)
+        if list(map(count_rows, targets)) != lengths:
+            raise Unstackable("the data's map changes the number of examples in a batch")
+        copies = {slot: own[:active].detach().requires_grad_() for slot, own in self._copies.items()}
+        own = [*copies.values(), *(own[:active] for own in self._buffers.values())]
+        joined = map_leaves(lambda *leaves: _padded_stack(leaves, lengths, width), *inputs)
+        try:
+            output = torch.vmap(self._forward, randomness=self._randomness)(torch.empty(active), joined, *own)
+        finally:
+            if self.interception.objection:
+                raise self.interception.objection
+        losses = self._losses(output, targets, lengths)
+        anchors = [factors.anchor for factors in self._factors.values()]
+        gradients = torch.autograd.grad(losses.sum(), [*copies.values(), *anchors], allow_unused=True)
+        with torch.no_grad():
+            self._loss_totals[:active].addcmul_(losses, torch.tensor(lengths))
+            self._descend(
+                {slot: grad for slot, grad in zip(copies, gradients, strict=False) if grad is not None}, active
+            )
+
+    def _forward(self, marker: Tensor, inputs: Any, *own: Tensor) -> Any:
+        """One client's forward pass, as vmap shows it."""
+        held = dict(zip((*self._copies, *self._buffers), own, strict=True)) | self.interception.stand_ins
+        with self._bench.replica.holding(held), self.interception.begin(marker):
+            return self._bench.objective.forward(self._bench.replica.module, inputs)
+
+    def _losses(self, output: Any, targets: Sequence[Any], lengths: list[int]) -> Tensor:
+        objective, width = self._bench.objective, max(lengths)
+        if isinstance(output, Tensor) and output.ndim > 1 and output.shape[1] == width:
+            return client_losses(objective, output.flatten(0, 1), targets, [width] * len(lengths), lengths)
+
+        def own(client: int, leaf: Tensor) -> Tensor:
+            return leaf[client] if lengths[client] == width else leaf[client, : lengths[client]]
+
+        outputs = (map_leaves(lambda leaf, client=client: own(client, leaf), output) for client in range(len(lengths)))
+        return torch.stack([objective.loss(*pair) for pair in zip(outputs, targets, strict=True)])
+
+    def _descend(self, gradients: dict[Slot, Tensor], active: int) -> None:
+        descent = self._bench.descent
+        if descent.max_grad_norm:
+            norms = torch.stack([gradient.reshape(active, -1).norm(dim=1) for gradient in gradients.values()])
+            factor = descent.clip_factor(norms.norm(dim=0))
+            gradients = {slot: grad * factor.view(-1, *[1] * len(slot.shape)) for slot, grad in gradients.items()}
+        for slot, gradient in gradients.items():
+            if descent.momentum and slot not in self._velocities:
+                self._velocities[slot] = torch.zeros_like(self._copies[slot])
+            velocity = self._velocities[slot][:active] if descent.momentum else None
+            descent.step(self._copies[slot][:active], gradient, velocity)
+
+
+def _copies(tensor: Tensor, clients: int) -> Tensor:
+    return tensor.expand(clients, *tensor.shape).clone(memory_format=torch.contiguous_format)
+
+
+def _padded_stack(leaves: Sequence[Tensor], lengths: list[int], width: int) -> Tensor:
+    return torch.stack(
+        [
+            leaf if length == width else torch.cat([leaf, leaf[:1].expand(width - length, *leaf.shape[1:])])
+            for leaf, length in zip(leaves, lengths, strict=True)
+        ]
+    )

@@ -1,0 +1,48 @@
+"""One client's part in one round."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from covey.core import Batch, ClientId, Key, Schedule, State
+from covey.data import FederatedData
+
+
+@dataclass(frozen=True, slots=True)
+class Trainee:
+    client: ClientId
+    round: int
+    size: int
+    key: Key
+    lengths: list[int]
+    """The length of each of `batches`."""
+    batches: Iterable[Batch]
+    state: State | None = None
+
+
+class Batches:
+    """A client's batches for one round. Iterating again makes further passes, newly shuffled."""
+
+    def __init__(
+        self,
+        data: FederatedData,
+        client: ClientId,
+        schedule: Schedule,
+        key: Key,
+        prepare: Callable[[Batch], Batch],
+    ) -> None:
+        self._data, self._client, self._schedule, self._key, self._prepare = data, client, schedule, key, prepare
+        self.size = data.size(client)
+        self.lengths = schedule.lengths(self.size)
+        self._passes = count()
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for left in range(sum(self.lengths), 0, -max(self.size, 1)):
+            key = self._key.fold("pass", next(self._passes))
+            batches = self._data.batches(
+                self._client, self.lengths[0], shuffle=self._schedule.shuffle, seed=key, limit=left
+            )
+            yield from map(self._prepare, batches)

@@ -1,0 +1,42 @@
+"""Errors that a user can mend. Each message names the cause and the mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CoveyError(Exception):
+    """Base of every error that the command line prints without a traceback."""
+
+    exit_status = 1
+
+
+class SettingsError(CoveyError):
+    """A setting is unknown, has the wrong type, or does not fit the others."""
+
+    exit_status = 2
+
+
+class DataError(CoveyError):
+    """Data is missing, malformed, or does not fit the model."""
+
+    exit_status = 2
+
+
+class RunError(CoveyError):
+    """A run that had started could not go on."""
+
+
+class ClientError(RunError):
+    """Code run for one client raised. The message holds the client's id and the traceback."""
+
+
+class StorageError(RunError):
+    """A file of the run could not be written, or is damaged."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The sentence that follows "unknown name": the nearest known name, or else all of them."""
+    known = sorted(known)
+    if nearest := difflib.get_close_matches(name.lower(), known, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(known)}." if known else "There is none to choose."

@@ -1,0 +1,249 @@
+"""An experiment: a model, data and one part for each stage of a round."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypedDict, Unpack
+
+import torch.nn.functional as F
+from pydantic import PrivateAttr, ValidationInfo, field_validator, model_validator
+from torch import Tensor, nn
+
+from covey import aggregate, optim, sample
+from covey import client as client_rules
+from covey.core import Aggregator, Architecture, ClientId, ClientRule, Key, Record, Sampler, ServerOptimizer
+from covey.core.part import Function, Natural, OneOrSeveral
+from covey.core.references import loss_named, name_of
+from covey.core.tree import outline
+from covey.core.types import Loss, Metric, Split
+from covey.data import FederatedData
+from covey.data.clients import as_federated
+from covey.engine.blueprint import draft
+from covey.engine.evaluation import Evaluation
+from covey.engine.job import Job
+from covey.engine.plan import EngineName, EnginePlan
+from covey.engine.preflight import first_batch, preflight
+from covey.engine.worker import Worker
+from covey.errors import DataError, SettingsError
+from covey.explanation import Explanation, explain
+from covey.preparation import Execution, Prepared
+from covey.rounds import Server
+from covey.runs.files import read_weights
+from covey.runs.run import Run
+from covey.runtime.executor import Executor, InProcess
+from covey.runtime.resources import Resources
+from covey.runtime.threads import limited_threads
+from covey.training import RunOptions, Training
+
+Saved = str | os.PathLike[str] | Mapping[str, Tensor]
+
+
+class How(TypedDict, total=False):
+    engine: EngineName
+    block: int | None
+    resources: Resources | None
+
+
+class Options(How, total=False):
+    executor: Executor | None
+    overwrite: bool
+    progress: bool
+    checkpoint_seconds: float
+
+
+class Experiment(Record):
+    """Only `model`, `data` and `client` are required. The defaults for the rest make it FedAvg with every client."""
+
+    seed: Natural = 0
+    model: Function
+    """`() -> torch.nn.Module`. It is called with the generators seeded, once in each process."""
+    loss: Function = F.cross_entropy
+    """`(output, target) -> mean loss`."""
+    data: FederatedData
+    validation: FederatedData | None = None
+    test: FederatedData | None = None
+    sampler: Sampler = sample.All()
+    client: ClientRule
+    aggregator: Aggregator = aggregate.Mean()
+    server: ServerOptimizer = optim.SGD()
+    metrics: dict[str, Function] = {}  # noqa: RUF012 (pydantic copies defaults)
+    """`(output, target) -> one value per example`, by name. A classifier gets `accuracy` as well."""
+    evaluation: Evaluation = Evaluation()
+    weights: Path | dict[str, Tensor] | None = None
+    """Where training starts: a safetensors file, a run folder or a state dict."""
+    local: Annotated[tuple[str, ...], OneOrSeveral] = ()
+    """Patterns of the tensors that stay with their client."""
+    frozen: Annotated[tuple[str, ...], OneOrSeveral] = ()
+    """Patterns of the tensors that never change, besides the parameters that need no gradient."""
+
+    _source: dict[str, Any] | None = PrivateAttr(None)
+
+    if TYPE_CHECKING:  # the arguments are wider than the fields that they become
+
+        def __init__(
+            self,
+            *,
+            model: Callable[..., Any],
+            data: FederatedData | Mapping[Any, Any],
+            client: ClientRule | Callable[..., Any],
+            loss: Loss | str = ...,
+            validation: Any = ...,
+            test: Any = ...,
+            sampler: Sampler = ...,
+            aggregator: Aggregator | Callable[[Tensor], Tensor] = ...,
+            server: ServerOptimizer = ...,
+            metrics: Mapping[str, Metric] | Sequence[Metric] = ...,
+            evaluation: Evaluation = ...,
+            weights: Saved | None = ...,
+            local: Sequence[str] = ...,
+            frozen: Sequence[str] = ...,
+            seed: int = ...,
+        ) -> None: ...
+
+    def run(
+        self,
+        rounds: int,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        callbacks: Iterable[Callable[[Run], object]] = (),
+        **options: Unpack[Options],
+    ) -> Run:
+        """Train until `rounds` rounds are done in all. With `out`, the same call resumes and a larger number extends.
+
+        Each callback gets the `Run` after every round, and may return True to stop.
+        """
+        callbacks = list(callbacks)
+        with self._training(rounds, out, options) as training:
+            for run in training.rounds():
+                if [callback for callback in callbacks if callback(run) is True]:
+                    break
+            return training.finish()
+
+    def iterate(
+        self, rounds: int, out: str | os.PathLike[str] | None = None, **options: Unpack[Options]
+    ) -> Iterator[Run]:
+        """As `run`, but yields after each round. Leaving the loop saves the run and ends its workers."""
+        with self._training(rounds, out, options) as training:
+            yield from training.rounds()
+
+    def explain(self, **how: Unpack[How]) -> Explanation:
+        """The engine, blocks, workers, memory and bytes that a run would have."""
+        return explain(self._prepare(), Execution(**_given(how)))
+
+    def evaluate(self, weights: Saved | nn.Module, on: Split | Sequence[Split] | None = None) -> dict[str, float]:
+        """The metrics of a module, a state dict, a safetensors file or a run folder's model."""
+        evaluation = self.evaluation.replace(on=on or self._evaluated() or "train")
+        saved = weights.state_dict() if isinstance(weights, nn.Module) else weights
+        prepared, executor = self.replace(weights=saved, evaluation=evaluation)._prepare(), InProcess()
+        executor.start(functools.partial(Worker, prepared.job, EnginePlan(block=1, reason="it only evaluates")))
+        return prepared.evaluate(executor, prepared.weights)
+
+    def cohort(self, round: int) -> list[ClientId]:
+        """The clients of that round. Rounds count from 1."""
+        return self._server().cohort(self.data, Key(self.seed), round)
+
+    def initial_model(self) -> nn.Module:
+        """A module with the weights that round 1 starts from."""
+        prepared = self._prepare()
+        return prepared.job.blueprint.build(prepared.weights)
+
+    def _training(self, rounds: int, out: str | os.PathLike[str] | None, options: Options) -> Training:
+        given = _given(options)
+        execution = Execution(**{name: given.pop(name) for name in Execution.model_fields if name in given})
+        checked = RunOptions(rounds=rounds, out=None if out is None else Path(out), execution=execution, **given)
+        return Training(self._prepare(), checked)
+
+    def _prepare(self) -> Prepared:
+        with limited_threads(1):  # some initialisers' bits depend on the thread count
+            inputs, targets = first_batch("train", self.data)
+            model = self._sized(self.model, inputs, targets) if isinstance(self.model, Architecture) else self.model
+            saved = read_weights(self.weights) if isinstance(self.weights, Path) else self.weights
+            blueprint, weights = draft(model, Key(self.seed).fold("model"), inputs, saved, self.local, self.frozen)
+            self.client.check(blueprint.layout)
+            job = Job(
+                blueprint, self._splits(), self.client, self.loss, self.metrics, Key(self.seed), self.aggregator.linear
+            )
+            job, first_loss = preflight(job, weights, self._evaluated())
+        settings = dict(self) | {"model": name_of(model) if isinstance(model, nn.Module) else model}
+        for name, data in settings.items():
+            if isinstance(data, FederatedData):
+                settings[name] = data.describe() | {"clients": len(data.client_ids), "examples": int(data.sizes.sum())}
+        del settings["weights"]  # they are known by their fingerprint, so the file may move
+        return Prepared(
+            job, weights, self._server(), self.evaluation, self._evaluated(), first_loss, settings, self._source
+        )
+
+    def _server(self) -> Server:
+        return Server(self.sampler, self.aggregator, self.server)
+
+    def _splits(self) -> dict[Split, FederatedData]:
+        named: dict[Split, FederatedData | None] = {
+            "train": self.data,
+            "validation": self.validation,
+            "test": self.test,
+        }
+        return {split: data for split, data in named.items() if data is not None}
+
+    def _evaluated(self) -> tuple[Split, ...]:
+        held_out = tuple(split for split in self._splits() if split != "train")
+        return held_out if self.evaluation.on is None else tuple(dict.fromkeys(self.evaluation.on))
+
+    def _sized(self, model: Architecture, inputs: Any, targets: Any) -> Architecture:
+        if model.is_sized:
+            return model
+        if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor)):
+            raise DataError(
+                f"{name_of(model)} takes one tensor and one target, but a batch is {outline((inputs, targets))}."
+            )
+        if targets.is_floating_point() or targets.ndim > 1:
+            return model.sized(tuple(inputs.shape[1:]), math.prod(targets.shape[1:]))
+        return model.sized(tuple(inputs.shape[1:]), 1 + max(data.largest_label() for data in self._splits().values()))
+
+    @field_validator("data", "validation", "test", mode="before")
+    @classmethod
+    def _federated(cls, data: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "data" and not isinstance(data, FederatedData | Mapping):
+            raise SettingsError(
+                f"data needs clients, but is a {type(data).__name__}. "
+                "Cut it with data.partition(dataset, data.IID(clients=10)), or use data.from_clients."
+            )
+        return None if data is None else as_federated(data).seeded(info.data.get("seed", 0))
+
+    @field_validator("client", "aggregator", mode="before")
+    @classmethod
+    def _from_function(cls, part: Any, info: ValidationInfo) -> Any:
+        custom = client_rules.Custom if info.field_name == "client" else aggregate.Custom
+        return custom(function=part) if callable(part) and not isinstance(part, Record | type) else part
+
+    @field_validator("loss", mode="before")
+    @classmethod
+    def _by_name(cls, loss: Any) -> Any:
+        found = loss_named(loss) if isinstance(loss, str) else loss
+        return found() if isinstance(found, type) and issubclass(found, nn.Module) else found
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _named(cls, metrics: Any) -> Any:
+        if not isinstance(metrics, list | tuple):
+            return metrics
+        named = {getattr(metric, "__name__", ""): metric for metric in metrics}
+        if len(named) < len(metrics) or not all(map(str.isidentifier, named)):
+            raise SettingsError("Each metric needs a name of its own. Pass a dict {name: function}.")
+        return named
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        self.sampler.cohort_size(len(self.data.client_ids))
+        for split in set(self._evaluated()) - self._splits().keys():
+            raise SettingsError(
+                f"There is no {split} data to evaluate on. Add it, or choose from: {', '.join(self._splits())}."
+            )
+        if "loss" in self.metrics:
+            raise SettingsError("The metric name 'loss' is taken by the experiment's loss. Choose another.")
+        return self
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,75 @@
+"""Standard models. Sizes that are left out come from the experiment's data."""
+
+import math
+from abc import abstractmethod
+from itertools import pairwise
+from typing import ClassVar, Self
+
+from torch import nn
+
+from covey.core import Architecture
+from covey.core.part import Count
+from covey.errors import SettingsError
+
+__all__ = ["CNN", "MLP"]
+
+
+class _Sequential(Architecture):
+    input_shape: tuple[Count, ...] | None = None
+    outputs: Count | None = None
+
+    @property
+    def is_sized(self) -> bool:
+        return self.input_shape is not None and self.outputs is not None
+
+    def sized(self, shape: tuple[int, ...], outputs: int) -> Self:
+        return self.replace(input_shape=self.input_shape or shape, outputs=self.outputs or outputs)
+
+    def __call__(self) -> nn.Module:
+        if self.input_shape is None or self.outputs is None:
+            raise SettingsError(f"Outside an experiment, {type(self).__name__} needs input_shape and outputs.")
+        return nn.Sequential(*self._layers(self.input_shape, self.outputs))
+
+    @abstractmethod
+    def _layers(self, shape: tuple[int, ...], outputs: int) -> list[nn.Module]: ...
+
+
+class MLP(_Sequential):
+    """Dense layers with ReLU between them, on flattened inputs. `hidden=[]` is a linear model.
+
+    The default is the "2NN" of McMahan et al., Communication-Efficient Learning of Deep Networks from Decentralized
+    Data, 2017.
+    """
+
+    kind: ClassVar[str] = "mlp"
+    hidden: tuple[Count, ...] = (200, 200)
+
+    def _layers(self, shape: tuple[int, ...], outputs: int) -> list[nn.Module]:
+        layers: list[nn.Module] = [nn.Flatten()]
+        for before, after in pairwise([math.prod(shape), *self.hidden, outputs]):
+            layers += [nn.Linear(before, after), nn.ReLU()]
+        return layers[:-1]
+
+
+class CNN(_Sequential):
+    """3x3 convolutions to 32 and 64 channels, 2x2 max-pooling, then dense layers of 128 and `outputs`.
+
+    The EMNIST model of Reddi et al., Adaptive Federated Optimization, 2021, with its dropout of 0.25 and 0.5.
+    """
+
+    kind: ClassVar[str] = "cnn"
+    dropout: bool = True
+
+    def _layers(self, shape: tuple[int, ...], outputs: int) -> list[nn.Module]:
+        if len(shape) != 3 or min(shape[1:]) < 6:
+            raise SettingsError(
+                f"CNN takes images of shape (channels, height, width), 6x6 or larger, but the examples are {shape}. "
+                "Reshape them, or use MLP."
+            )
+        channels, height, width = shape
+        layers = [
+            *(nn.Conv2d(channels, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Dropout(0.25), nn.Flatten(), nn.Linear(64 * (height // 2 - 2) * (width // 2 - 2), 128), nn.ReLU()),
+            *(nn.Dropout(0.5), nn.Linear(128, outputs)),
+        ]
+        return [layer for layer in layers if self.dropout or not isinstance(layer, nn.Dropout)]

@@ -1,0 +1,72 @@
+"""An experiment with its model built and its parts checked together, and the plan for running it."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from covey.core import Record, Weights
+from covey.core.part import Count
+from covey.core.types import Split
+from covey.engine.evaluation import Evaluation, shards, summarize
+from covey.engine.job import Job
+from covey.engine.plan import EngineName, EnginePlan, plan_engine
+from covey.errors import SettingsError
+from covey.rounds import Server
+from covey.runs.folder import AFRESH
+from covey.runtime.executor import Executor
+from covey.runtime.resources import ResourcePlan, Resources, plan_resources
+from covey.runtime.threads import limited_threads
+
+logger = logging.getLogger("covey")
+
+
+class Execution(Record):
+    """How an experiment is run, as opposed to what it is."""
+
+    engine: EngineName = "auto"
+    block: Count | None = None
+    resources: Resources = Resources()
+
+    def keeping(self, recorded: Mapping[str, Any]) -> "Execution":
+        """With what a run's bits depend on as that run recorded it."""
+        for name, asked in (("engine", self.engine), ("block", self.block)):
+            if asked not in (None, "auto", recorded[name]):
+                raise SettingsError(
+                    f"Cannot resume: {name} was {recorded[name]} and is {asked}. Leave it out to keep it. {AFRESH}"
+                )
+        each = recorded["threads_per_worker"]
+        if self.resources.threads_per_worker not in (None, each):
+            logger.warning("Keeping this run's threads_per_worker=%d, since its exact results depend on that.", each)
+        resources = self.resources.replace(threads_per_worker=each)
+        return Execution(engine=recorded["engine"], block=recorded["block"], resources=resources)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    job: Job
+    weights: Weights
+    server: Server
+    evaluation: Evaluation
+    evaluated: tuple[Split, ...]
+    first_loss: float | None
+    settings: Mapping[str, Any]
+    source: Mapping[str, Any] | None
+    """The experiment file that it came from, if any."""
+
+    @property
+    def cohort(self) -> int:
+        return self.server.sampler.cohort_size(len(self.job.splits["train"].client_ids))
+
+    def plan(self, execution: Execution) -> tuple[EnginePlan, ResourcePlan]:
+        with limited_threads(execution.resources.threads_per_worker or 1):
+            engine = plan_engine(self.job, self.weights, self.cohort, execution.engine, execution.block)
+        return engine, plan_resources(execution.resources, math.ceil(self.cohort / engine.block))
+
+    def evaluate(self, executor: Executor, weights: Weights) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        for split in self.evaluated:
+            results = executor.map(weights, shards(split, self.job.splits[split], self.evaluation, self.job.key))
+            figures |= summarize(split, results, self.evaluation.per_client)
+        return figures

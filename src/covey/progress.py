@@ -1,0 +1,79 @@
+"""A progress bar on a terminal, and plain lines anywhere else. Both go to standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+Reporter = Callable[[Mapping[str, Any]], None]
+
+_SECONDS_PER_LINE = 10
+_SECONDS_PER_FRAME = 0.1
+
+
+def evaluated_figures(record: Mapping[str, Any]) -> dict[str, Any]:
+    splits = ("train_", "validation_", "test_")
+    return {name: value for name, value in record.items() if name.startswith(splits) and name != "train_loss"}
+
+
+def show(figures: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {'nan' if value is None else format(value, '.4g')}" for name, value in figures.items())
+
+
+@contextmanager
+def reporting(done: int, total: int) -> Iterator[Reporter]:
+    console = Console(stderr=True)
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield _Lines(done, total)
+        return
+    columns = ("round", MofNCompleteColumn(), BarColumn(20), TimeRemainingColumn(elapsed_when_finished=True))
+    # No refreshing thread, and standard output is left alone so that a debugger's prompt works.
+    with Progress(
+        *columns,
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        auto_refresh=False,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task("", completed=done, total=total)
+        latest: dict[str, Any] = {}
+        drawn = 0.0
+
+        def update(record: Mapping[str, Any]) -> None:
+            nonlocal drawn
+            latest.update(evaluated_figures(record))
+            accuracies = {name: value for name, value in latest.items() if name.endswith("_accuracy")}
+            bar.update(task, completed=record["round"], description=show(_loss(record) | (accuracies or latest)))
+            if time.monotonic() - drawn > _SECONDS_PER_FRAME:
+                bar.refresh()
+                drawn = time.monotonic()
+
+        yield update
+
+
+def _loss(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {} if record["train_loss"] is None else {"train_loss": record["train_loss"]}
+
+
+class _Lines:
+    """A line for the first round, for each evaluation, and otherwise every few seconds."""
+
+    def __init__(self, done: int, total: int) -> None:
+        self._done, self._total = done, total
+        self._began = self._printed = time.monotonic()
+
+    def __call__(self, record: Mapping[str, Any]) -> None:
+        now, round, figures = time.monotonic(), record["round"], evaluated_figures(record)
+        if figures or round in (self._done + 1, self._total) or now - self._printed > _SECONDS_PER_LINE:
+            left = timedelta(seconds=int((now - self._began) / (round - self._done) * (self._total - round)))
+            print(
+                f"round {round}/{self._total}  {show(_loss(record) | figures)}  left {left}",
+                file=sys.stderr,
+                flush=True,
+            )
+            self._printed = now

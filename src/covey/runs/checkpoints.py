@@ -1,0 +1,77 @@
+"""The two newest checkpoints of a run."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from covey.core import State, Weights
+from covey.errors import StorageError
+from covey.runs.client_states import ClientStates
+from covey.runs.files import PARTIAL, DamagedFileError, encode_state, read_state, write_whole, writing
+
+logger = logging.getLogger("covey")
+
+
+@dataclass(frozen=True, slots=True)
+class ServerState:
+    """All that the server knows after `round` rounds."""
+
+    round: int
+    weights: Weights
+    parts: dict[str, State]
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, clients: ClientStates) -> None:
+        self._folder, self._clients = folder, clients
+        self._previous: tuple[Path, dict[str, Tensor]] | None = None
+
+    def paths(self) -> list[Path]:
+        """The newest first."""
+        found = (path for path in self._folder.glob("round-*") if re.fullmatch(r"round-\d+\.safetensors", path.name))
+        return sorted(found, key=lambda path: int(path.stem.removeprefix("round-")), reverse=True)
+
+    def save(self, state: ServerState) -> None:
+        path, index = self._folder / f"round-{state.round:06}.safetensors", self._clients.index()
+        content = {
+            "round": torch.tensor(state.round),
+            "weights": state.weights._asdict(),
+            "parts": state.parts,
+            "clients": index,
+        }
+        with writing(path):
+            self._folder.mkdir(exist_ok=True)
+            write_whole(path, encode_state(content))
+            kept = dict([*([self._previous] if self._previous else []), (path, index)])
+            for old in {*self.paths(), *self._folder.glob(f"round-*{PARTIAL}")} - kept.keys():
+                old.unlink()
+            self._clients.prune(kept.values())
+        self._previous = path, index
+
+    def load(self) -> ServerState | None:
+        """The newest sound checkpoint, with the clients' states set to match. None if the run has none yet."""
+        damage: dict[Path, DamagedFileError] = {}
+        for path in self.paths():
+            try:
+                content = read_state(path)
+                self._clients.restore(content["clients"])
+            except DamagedFileError as error:
+                damage[path] = error
+                continue
+            round = int(content["round"])
+            for damaged, why in damage.items():
+                logger.warning("%s. Resuming from the checkpoint before it, of round %d.", why, round)
+                with writing(damaged):
+                    damaged.replace(damaged.with_suffix(".damaged"))
+            self._previous = path, content["clients"]
+            return ServerState(round, Weights(**content["weights"]), content.get("parts", {}))
+        if damage:
+            raise StorageError(
+                f"{next(iter(damage.values()))}, and there is no sound checkpoint before it. "
+                "Restore the file from a copy, or start afresh with --overwrite (overwrite=True)."
+            )
+        return None

@@ -1,0 +1,124 @@
+"""Files that appear whole or not at all, and tensor files that know when they are damaged."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from covey.core import State
+from covey.core.tree import checksum
+from covey.errors import SettingsError, StorageError
+
+FORMAT_VERSION = 1
+PARTIAL = ".partial"
+
+
+class DamagedFileError(StorageError):
+    pass
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Could not write {path}: {error.strerror or error}. Finished checkpoints are intact: "
+            "free some space or mend the permissions, then run the same command again."
+        ) from None
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Commit by renaming one file, once its bytes are on the disk."""
+    partial = path.with_name(path.name + PARTIAL)
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    with suppress(OSError):  # not every system can sync a folder
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def check_version(path: Path, version: Any) -> None:
+    if version != FORMAT_VERSION:
+        raise SettingsError(
+            f"{path} has format version {version}, and this Covey reads {FORMAT_VERSION}. Upgrade Covey."
+        )
+
+
+def encode_state(state: State) -> bytes:
+    """Safetensors, with nested names joined by "/"."""
+    tensors = {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in _flattened(state)}
+    return safetensors.torch.save(
+        tensors, {"format_version": str(FORMAT_VERSION), "crc32": checksum(sorted(tensors.items()))}
+    )
+
+
+def read_state(path: Path) -> State:
+    """Read without mapping the file, which an enclave forbids and which would tie the tensors to it."""
+    try:
+        content = path.read_bytes()
+        tensors = safetensors.torch.load(content)
+        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+        version, crc = int(metadata["format_version"]), metadata["crc32"]
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise DamagedFileError(f"{path} is damaged ({error})") from None
+    if crc != checksum(sorted(tensors.items())):
+        raise DamagedFileError(f"{path} is damaged (its checksum does not match)")
+    check_version(path, version)
+    state: State = {}
+    for name, tensor in tensors.items():
+        *parents, last = name.split("/")
+        level = state
+        for parent in parents:
+            level = level.setdefault(unquote(parent), {})
+        level[unquote(last)] = tensor.clone()  # aligned as torch aligns
+    return state
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """A model's tensors from a safetensors file, or from the run folder that holds one."""
+    file = path / "model.safetensors" if path.is_dir() else path
+    try:
+        return safetensors.torch.load(file.read_bytes())
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot read the weights in {file}: {error.strerror}. Name a run folder or a safetensors file."
+        ) from None
+    except SafetensorError:
+        raise SettingsError(
+            f"{file} is not a whole safetensors file. Covey unpickles nothing, so convert a .pt file with "
+            "safetensors.torch.save_file(torch.load(path), new_path)."
+        ) from None
+
+
+def _flattened(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for name, value in state.items():
+        path = prefix + quote(name, safe="")
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{path}/")
+        elif isinstance(value, Tensor):
+            yield path, value
+        else:
+            raise SettingsError(f"A part's state holds only dicts and tensors, but {path} is a {type(value).__name__}.")

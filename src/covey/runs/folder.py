@@ -1,0 +1,101 @@
+"""A run folder: `experiment.json`, `metrics.jsonl`, `model.safetensors` and `checkpoints/`."""
+
+import errno
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from covey.errors import SettingsError, StorageError
+from covey.runs.checkpoints import Checkpoints
+from covey.runs.client_states import ClientStates
+from covey.runs.files import FORMAT_VERSION, check_version, write_whole, writing
+
+logger = logging.getLogger("covey")
+
+AFRESH = "Choose another folder, or start afresh with --overwrite (overwrite=True)."
+
+_locked_here: set[Path] = set()  # lockf does not keep a process out of its own lock
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.metrics = self.path / "metrics.jsonl"
+        self.model = self.path / "model.safetensors"
+        self._manifest = self.path / "experiment.json"
+        self._checkpoints = self.path / "checkpoints"
+        self.clients = ClientStates(self._checkpoints / "clients")
+        self.checkpoints = Checkpoints(self._checkpoints, self.clients)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder, and keep every other run out of it. The lock ends with its process."""
+        busy = SettingsError(f"Another run is using {self.path}. Wait for it, or choose another folder.")
+        if self.path in _locked_here:
+            raise busy
+        if self.path.exists() and not self.path.is_dir():
+            raise SettingsError(f"{self.path} is a file, and a run needs a folder. Choose another name.")
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("ab")
+        with lock:
+            try:
+                os.lockf(lock.fileno(), os.F_TLOCK, 0)
+            except (OSError, AttributeError) as error:
+                if getattr(error, "errno", None) in (errno.EACCES, errno.EAGAIN):
+                    raise busy from None
+                logger.warning("%s cannot be locked here (%s). Do not start a second run in it.", self.path, error)
+            _locked_here.add(self.path)
+            try:
+                yield
+            finally:
+                _locked_here.remove(self.path)
+
+    def read_manifest(self) -> dict[str, Any] | None:
+        try:
+            manifest: dict[str, Any] = json.loads(self._manifest.read_bytes())
+            version = manifest["format_version"]
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise StorageError(f"{self._manifest} is damaged, or is not Covey's ({error}). {AFRESH}") from None
+        check_version(self._manifest, version)
+        return manifest
+
+    def write_manifest(self, manifest: Mapping[str, Any]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2, allow_nan=False)
+        write_whole(self._manifest, f"{text}\n".encode())
+
+    def resumable(self) -> dict[str, Any] | None:
+        """The manifest of the run to go on with. None if there is none, and nothing to lose by starting."""
+        manifest = self.read_manifest()
+        if manifest and self.checkpoints.paths():
+            return manifest
+        for result in (self.model, *self.checkpoints.paths(), *([] if manifest else [self.metrics])):
+            if result.exists():
+                lacking = "checkpoint" if manifest else self._manifest.name
+                raise SettingsError(f"{self.path} holds {result.name}, but no {lacking} to resume from. {AFRESH}")
+        return None
+
+    def clear(self) -> None:
+        """Delete the run's own files and no others. A crash on the way leaves nothing that resumes wrongly."""
+        with writing(self.path):
+            for path in (*self.checkpoints.paths(), self.model, self.metrics, self._manifest):
+                path.unlink(missing_ok=True)
+            self.clients.prune([])
+
+    def write_model(self, module: nn.Module) -> None:
+        tensors = {
+            name: value.to_dense().clone(memory_format=torch.contiguous_format)
+            for name, value in module.state_dict().items()
+            if isinstance(value, Tensor)
+        }
+        write_whole(self.model, safetensors.torch.save(tensors, {"format": "pt"}))

@@ -1,0 +1,94 @@
+"""One line of strict JSON per round."""
+
+import json
+import math
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from covey.runs.files import sync, writing
+
+
+class History(Sequence[dict[str, Any]]):
+    """Each round's metrics, read from `metrics.jsonl` when asked for. A figure that is not finite is None."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._memory = bytearray()  # stands in for the file in a run without a folder
+        self._ends = array("q", [0])
+        if path and path.exists():
+            with path.open("rb") as file:
+                for line in file:
+                    if not line.endswith(b"\n"):  # cut short by a crash
+                        break
+                    self._ends.append(self._ends[-1] + len(line))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[dict[str, Any]]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = range(len(self))[index]
+        return list(self._read(chosen)) if isinstance(chosen, range) else next(self._read([chosen]))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self._read(range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<History of {len(self)} rounds>"
+
+    def _read(self, indices: Sequence[int]) -> Iterator[dict[str, Any]]:
+        for index in indices:
+            start, end = self._ends[index], self._ends[index + 1]
+            if self._path is None:
+                yield json.loads(self._memory[start:end])
+            else:
+                with self._path.open("rb") as file:
+                    file.seek(start)
+                    line = file.read(end - start)
+                yield json.loads(line)
+
+
+class HistoryWriter:
+    """The changing side of a history, which only the run itself holds."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.history, self._path = History(path), path
+
+    def append(self, record: Mapping[str, Any]) -> None:
+        line = (json.dumps({name: _strict(value) for name, value in record.items()}, allow_nan=False) + "\n").encode()
+        if self._path is None:
+            self.history._memory += line
+        else:
+            with writing(self._path), self._path.open("ab") as file:
+                file.write(line)
+        self.history._ends.append(self.history._ends[-1] + len(line))
+
+    def rewind(self, round: int) -> None:
+        """Forget all that came after `round`, and a line that a crash left unfinished."""
+        ends = self.history._ends
+        while len(ends) > 1 and not self._last_is_within(round):
+            ends.pop()
+        del self.history._memory[ends[-1] :]
+        if self._path:
+            with writing(self._path), self._path.open("ab") as file:
+                file.truncate(ends[-1])
+
+    def sync(self) -> None:
+        if self._path:
+            with writing(self._path):
+                sync(self._path)
+
+    def _last_is_within(self, round: int) -> bool:
+        try:
+            return bool(self.history[-1]["round"] <= round)
+        except (ValueError, KeyError, TypeError):
+            return False
+
+
+def _strict(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,88 @@
+"""What must stay the same for a run to be resumed."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from covey.core import Key, Weights
+from covey.core.part import describe
+from covey.core.randomness import forked_globals
+from covey.core.tree import checksum
+from covey.data import FederatedData
+from covey.engine.job import Job
+from covey.engine.sequential import blamed_on
+
+_MAY_CHANGE = {"evaluation.every"}
+_SAMPLED_CLIENTS = 16
+_FINGERPRINTS = {
+    "shapes": "the model's tensors have other names, shapes or roles",
+    "weights": "the model's initial weights differ",
+    "train": "the training data differs",
+    "validation": "the validation data differs",
+    "test": "the test data differs",
+    "first_loss": "the model or the loss computes something else",
+}
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Settings are compared by value. Code and data, which have only names, are compared by fingerprint."""
+
+    settings: Mapping[str, Any]
+    fingerprints: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], job: Job, weights: Weights, first_loss: float | None) -> "Identity":
+        slots = job.blueprint.layout.slots
+        fingerprints: dict[str, Any] = {
+            "shapes": checksum([f"{slot.names}{slot.role}{slot.shape}{slot.dtype}" for slot in slots]),
+            "weights": checksum([weights, job.blueprint.fixed]),
+            **{str(split): _fingerprint(data) for split, data in job.splits.items()},
+            "first_loss": describe(first_loss),
+        }
+        return cls(settings, fingerprints)
+
+    def manifest(self) -> dict[str, Any]:
+        return {"settings": describe(self.settings), "fingerprints": dict(self.fingerprints)}
+
+    def changes(self, manifest: Mapping[str, Any]) -> list[str]:
+        """How this differs from a stored run, in words. Fingerprints speak only if no setting explains them."""
+        before, now = dict(_dotted(manifest["settings"])), dict(_dotted(describe(self.settings)))
+        # A setting that a later Covey added is no change as long as it has its default.
+        names = dict.fromkeys([*before, *dict(_dotted(describe(self.settings, defaults=False)))])
+        changed = [name for name in names if before.get(name) != now.get(name) and name not in _MAY_CHANGE]
+        return [
+            f"{name} was {json.dumps(before.get(name))} and is {json.dumps(now.get(name))}" for name in changed
+        ] or [
+            meaning
+            for name, meaning in _FINGERPRINTS.items()
+            if not _same(manifest["fingerprints"].get(name), self.fingerprints.get(name))
+        ][:1]
+
+
+def _same(before: Any, now: Any) -> bool:
+    are_floats = isinstance(before, float) and isinstance(now, float)
+    return math.isclose(before, now, rel_tol=1e-5) if are_floats else bool(before == now)
+
+
+def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        yield from _dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
+
+
+def _fingerprint(data: FederatedData) -> str:
+    """Every client's size, and a few examples. Reading all of the data would cost as much as many rounds."""
+    key = Key(0).fold("fingerprint")
+    rng, filled = key.rng(), np.flatnonzero(data.sizes)
+    parts = [checksum(torch.from_numpy(data.sizes))]
+    with forked_globals(key):
+        for position in rng.choice(filled, _SAMPLED_CLIENTS).tolist():
+            client = data.client_ids[position]
+            with blamed_on(client, "Reading"):
+                parts.append(checksum([client, data.read(client, rng.integers(data.size(client), size=2), key)]))
+    return checksum(parts)

@@ -1,0 +1,30 @@
+"""What a run hands to its caller."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from covey.core import Weights
+from covey.engine.blueprint import Blueprint
+from covey.runs.history import History
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A run as it stood after `round` rounds."""
+
+    round: int
+    metrics: dict[str, Any]
+    """That round's line of the history."""
+    history: History = field(repr=False)
+    folder: Path | None
+    _blueprint: Blueprint = field(repr=False)
+    _weights: Weights = field(repr=False)
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """A module of your own with that round's weights, in evaluation mode. It is built when first asked for."""
+        return self._blueprint.build(self._weights).eval()

@@ -1,0 +1,74 @@
+"""The life of a pool's worker process."""
+
+import operator
+import os
+import signal
+import threading
+import time
+import traceback
+from multiprocessing import reduction
+from multiprocessing.connection import Connection
+from typing import Any, Literal, NamedTuple
+
+from covey.errors import CoveyError, RunError
+
+
+class Message(NamedTuple):
+    kind: Literal["setup", "shared", "task", "result", "error"]
+    body: Any
+
+
+class Inherited(NamedTuple):
+    """Among a starting process's arguments, a file descriptor that arrives as that process's own."""
+
+    descriptor: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.methodcaller("detach"), (reduction.DupFd(self.descriptor),)
+
+
+def main(pipe: Connection, parent: int, descriptors: list[int], threads: int) -> None:
+    # Ctrl-C and a scheduler's SIGTERM reach the whole process group. The parent decides what becomes of the run.
+    for interrupt in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(interrupt, signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+    from covey.runtime.mailbox import Mailbox  # only now, since importing torch takes a second
+    from covey.runtime.threads import limited_threads
+
+    setup_box, shared_box, own_box = (Mailbox(descriptor) for descriptor in descriptors)
+    work: Any = None
+    shared = None
+    with limited_threads(threads):
+        while True:
+            try:
+                kind, letter = pipe.recv()
+                try:
+                    if kind == "shared":
+                        shared = shared_box.get(letter)
+                        continue
+                    if kind == "setup":
+                        settings, setup = setup_box.view(letter)
+                        settings.apply()
+                        work, result = setup(), None
+                    else:
+                        result = work(shared, own_box.get(letter))
+                    reply = Message("result", own_box.put(result))
+                except Exception as error:
+                    reply = Message("error", _portable(error))
+                pipe.send(reply)
+            except (EOFError, OSError):
+                return
+
+
+def _portable(error: Exception) -> CoveyError:
+    if isinstance(error, CoveyError) and type(error).__module__ == CoveyError.__module__:
+        return type(error)(str(error))
+    return RunError(f"A worker process failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def _end_with(parent: int) -> None:
+    """A worker in the middle of a long task would otherwise outlive a parent that was killed."""
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    os._exit(1)

@@ -1,0 +1,31 @@
+"""The memory and threads of a run's processes."""
+
+import math
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
+
+
+class Usage:
+    """Counting shared pages takes milliseconds per process, so readings are spaced to cost 1% of the time."""
+
+    def __init__(self) -> None:
+        self._expires = -math.inf
+        self._reading: dict[str, float] = {}
+
+    def sample(self, workers: Iterable[int]) -> dict[str, float]:
+        began = time.monotonic()
+        if began >= self._expires:
+            memory = threads = 0
+            for pid in (os.getpid(), *workers):
+                with suppress(psutil.Error):
+                    process = psutil.Process(pid)
+                    info = process.memory_full_info()
+                    memory += getattr(info, "pss", info.uss)
+                    threads += process.num_threads()
+            self._reading = {"memory_mb": round(memory / 1e6, 1), "threads": threads}
+            self._expires = began + 100 * (time.monotonic() - began)
+        return self._reading

@@ -1,0 +1,183 @@
+"""A run from start to end: its folder, workers and signals around the round loop."""
+
+import functools
+import logging
+import platform
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from covey.core import Record
+from covey.core.part import Count, NonNegative
+from covey.engine.plan import EnginePlan
+from covey.engine.worker import Worker
+from covey.errors import SettingsError, StorageError
+from covey.preparation import Execution, Prepared
+from covey.progress import Reporter, evaluated_figures, reporting
+from covey.rounds import Rounds
+from covey.runs.checkpoints import ServerState
+from covey.runs.client_states import ClientStates
+from covey.runs.folder import AFRESH, RunFolder
+from covey.runs.history import HistoryWriter
+from covey.runs.identity import Identity
+from covey.runs.run import Run
+from covey.runtime.executor import Executor
+from covey.runtime.interrupts import Interrupts
+from covey.runtime.resources import ResourcePlan
+from covey.runtime.threads import limited_threads
+from covey.runtime.usage import Usage
+
+logger = logging.getLogger("covey")
+
+
+class RunOptions(Record):
+    rounds: Count
+    out: Path | None = None
+    execution: Execution = Execution()
+    executor: Executor | None = None
+    overwrite: bool = False
+    progress: bool = True
+    checkpoint_seconds: NonNegative = 30.0
+
+
+class Training:
+    """However the `with` block ends, the workers are gone and the last finished round is saved."""
+
+    def __init__(self, prepared: Prepared, options: RunOptions) -> None:
+        self._prepared, self._options = prepared, options
+        self._folder = None if options.out is None else RunFolder(options.out)
+        self._interrupts, self._usage = Interrupts(), Usage()
+        self._state = prepared.server.init(prepared.weights)
+        self._saved_round, self._saved_at = 0, time.monotonic()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as held:
+            held.enter_context(self._interrupts.handled())
+            if self._folder:
+                held.enter_context(self._folder.locked())
+                plan, resources = self._open(self._folder)
+                self._states = self._folder.clients
+            else:
+                plan, resources = self._prepared.plan(self._options.execution)
+                self._states = ClientStates(Path(held.enter_context(tempfile.TemporaryDirectory(prefix="covey-"))))
+            self._log = HistoryWriter(self._folder.metrics if self._folder else None)
+            self._log.rewind(self._state.round)
+            held.enter_context(limited_threads(resources.threads_per_worker))
+            executor = self._options.executor or resources.executor()
+            held.callback(executor.close)
+            self._rounds = Rounds(self._prepared.server, self._prepared.job, plan, executor, self._states)
+            self._is_started = False
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        with self._interrupts.deferred(), self._held:
+            self._rounds.executor.close()
+            try:
+                self._save()
+            except StorageError as failure:
+                if error is None or isinstance(error, GeneratorExit):
+                    raise
+                if not isinstance(error, StorageError):  # the first error is the one to raise
+                    logger.warning("%s", failure)
+        if isinstance(error, KeyboardInterrupt) and self._folder and self._saved_round:
+            logger.warning(
+                "Stopped with round %d saved in %s. Run the same again to resume.", self._saved_round, self._folder.path
+            )
+
+    def rounds(self) -> Iterator[Run]:
+        total, every = self._options.rounds, self._prepared.evaluation.every
+        if self._state.round == total:
+            return
+        self._start()
+        report: Reporter | None = (
+            self._held.enter_context(reporting(self._state.round, total)) if self._options.progress else None
+        )
+        while self._state.round < total:
+            began = time.perf_counter()
+            state, figures = self._rounds.play(self._state)
+            record = {"round": state.round, "seconds": round(time.perf_counter() - began, 6), **figures}
+            record |= self._usage.sample(self._rounds.executor.pids)
+            if state.round % every == 0 or state.round == total:
+                record |= self._prepared.evaluate(self._rounds.executor, state.weights)
+            with self._interrupts.deferred():
+                self._log.append(record)
+                self._states.commit()
+                self._state = state
+                if time.monotonic() - self._saved_at >= self._options.checkpoint_seconds:
+                    self._save()
+            if report:
+                report(record)
+            yield self._snapshot()
+
+    def finish(self) -> Run:
+        """The run as it stands, with its last round evaluated even if it was stopped early."""
+        record = self._snapshot().metrics
+        if record and self._prepared.evaluated and not evaluated_figures(record):
+            self._start()
+            record |= self._prepared.evaluate(self._rounds.executor, self._state.weights)
+            with self._interrupts.deferred():
+                self._log.rewind(self._state.round - 1)
+                self._log.append(record)
+        return self._snapshot()
+
+    def _start(self) -> None:
+        if not self._is_started:
+            self._rounds.executor.start(functools.partial(Worker, self._prepared.job, self._rounds.plan))
+            self._is_started = True
+
+    def _snapshot(self) -> Run:
+        history, folder = self._log.history, self._folder.path if self._folder else None
+        metrics = history[-1] if history else {}
+        return Run(self._state.round, metrics, history, folder, self._prepared.job.blueprint, self._state.weights)
+
+    def _open(self, folder: RunFolder) -> tuple[EnginePlan, ResourcePlan]:
+        """Resume what the folder holds, or begin in it. Nothing is deleted before every check has passed."""
+        prepared, execution = self._prepared, self._options.execution
+        identity = Identity.of(prepared.settings, prepared.job, prepared.weights, prepared.first_loss)
+        recorded = None if self._options.overwrite else folder.resumable()
+        if recorded:
+            if changes := identity.changes(recorded):
+                raise SettingsError(
+                    f"Cannot resume {folder.path}: {'; '.join(changes[:5])}. Undo the change to go on. {AFRESH}"
+                )
+            execution = execution.keeping(recorded["execution"])
+        plan, resources = prepared.plan(execution)
+        if recorded and (saved := folder.checkpoints.load()):
+            if saved.round > self._options.rounds:
+                raise SettingsError(
+                    f"{folder.path} is at round {saved.round} already, and rounds={self._options.rounds} is a total. "
+                    f"Ask for {saved.round} or more to go on. {AFRESH}"
+                )
+            self._state = ServerState(saved.round, saved.weights, self._state.parts | saved.parts)
+            self._saved_round = saved.round
+            logger.info("Resuming %s after round %d.", folder.path, saved.round)
+        else:
+            folder.clear()
+        used = {"engine": plan.name, "block": plan.block, "threads_per_worker": resources.threads_per_worker}
+        versions = {"python": platform.python_version()} | {name: version(name) for name in ("covey", "torch", "numpy")}
+        if recorded and recorded["versions"] != versions:
+            logger.warning("This run began under %s. Under other versions the bits may differ.", recorded["versions"])
+        details: dict[str, Any] = {
+            "rounds": self._options.rounds,
+            "execution": used,
+            "versions": versions,
+            "file": prepared.source,
+        }
+        folder.write_manifest(details | identity.manifest())
+        return plan, resources
+
+    def _save(self) -> None:
+        if not self._folder or not self._state.round:
+            return
+        if self._state.round > self._saved_round:
+            self._log.sync()
+            self._folder.checkpoints.save(self._state)
+            self._saved_round = self._state.round
+        self._folder.write_model(self._snapshot().model)
+        self._saved_at = time.monotonic()
