@@ -62,8 +62,8 @@ def explain(prepared: Prepared, execution: Execution) -> Explanation:
     model_bytes = sum(vector.nbytes for vector in prepared.weights)
 
     # A worker holds the weights, its module, gradients, an update and a sum; a rule that is not linear, every update.
-    batch = max(prepared.job.rule.schedule.lengths(max(sizes, default=0)), default=0)
-    stack = min(STACK_BYTES, plan.block * (plan.survey.example_bytes * batch + model_bytes)) if plan.survey else 0
+    lengths = prepared.job.rule.schedule.lengths(max(sizes, default=0))
+    stack = min(STACK_BYTES, plan.block * plan.survey.client_bytes(layout, lengths)) if plan.survey else 0
     each = 5 * model_bytes + sum(tensor.nbytes for tensor in prepared.job.blueprint.fixed.values()) + stack
     workers = resources.workers * (each + _IDLE_WORKER_BYTES * (resources.workers > 1))
     server = (3 if prepared.job.merge else 2 * prepared.cohort) * model_bytes

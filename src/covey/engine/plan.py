@@ -18,7 +18,7 @@ from covey.engine.job import Job
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
 from covey.engine.sequential import Sequential, blamed_on
-from covey.engine.stacked.engine import Survey, typical_examples
+from covey.engine.stacked.engine import Survey
 from covey.engine.stacked.interception import Unstackable
 from covey.engine.stacked.probe import survey
 from covey.engine.trainee import Trainee
@@ -27,10 +27,10 @@ from covey.errors import SettingsError
 EngineName: TypeAlias = Literal["auto", "sequential", "stacked"]
 
 _PROBE_BATCH = 8
-_COPIED_VALUES = 100_000
+_FREE_COPIES = 100_000
 """Past this many unfactored values per client, moving them costs more than stacking saves."""
-_CLIENT_ACTIVATIONS = 2**20
-"""Past this many bytes of activations in a client's batch, its arithmetic dwarfs the overhead that stacking shares."""
+_FREE_ACTIVATIONS = 250_000
+"""Past this many activations in a client's batch, its arithmetic dwarfs the overhead that stacking shares."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,18 +87,17 @@ def _choose(
     found = survey(reference, weights, pair, job.merge)
     if found.one_pass:
         return found, "the clients' gradients come from one backward pass per block"
-    schedule, sizes = job.rule.schedule, job.splits["train"].sizes
-    sampled = np.quantile(sizes, np.linspace(0.005, 0.995, 100), method="nearest").tolist()
     trained = job.blueprint.layout[Role.TRAINED]
-    factored = found.factored(trained, typical_examples([sum(schedule.lengths(size)) for size in sampled]))
-    copied = sum(slot.size for slot in trained if slot not in factored)
-    if engine == "auto" and copied > _COPIED_VALUES:
+    factored = [slot for slot in trained if slot.name in found.factored]
+    saved = sum(slot.size for slot in factored)
+    copied = sum(slot.size for slot in trained) - saved
+    typical = int(np.median(job.splits["train"].sizes))
+    activations = found.example_bytes * max(job.rule.schedule.lengths(typical), default=0) // 4
+    if engine == "auto" and copied > _FREE_COPIES + saved:
         return None, f"stacking would be slower, with {copied:,} values per client that cannot be factored"
-    width = min(schedule.batch_size or sampled[50], sampled[50])
-    if engine == "auto" and found.example_bytes * width > _CLIENT_ACTIVATIONS:
+    if engine == "auto" and activations > _FREE_ACTIVATIONS + 2 * saved:
         return None, "stacking would be slower, as one client's batch already keeps a core busy"
-    names = ", ".join(slot.name for slot in trained if slot in factored) or "none"
-    return found, f"the probe matched sequential; factored weights: {names}"
+    return found, f"it matched sequential in the probe; {saved:,} of {saved + copied:,} values are factored"
 
 
 def _probe_pair(job: Job, objective: Objective) -> list[Trainee]:

@@ -18,7 +18,7 @@ class Replica:
 
     def __init__(self, blueprint: Blueprint, *, channels_last: bool = False) -> None:
         self.layout, self._fixed = blueprint.layout, blueprint.fixed
-        self.module = blueprint.build().train()
+        self.module, self.channels_last = blueprint.build().train(), channels_last
         if channels_last:
             for layer in self.module.modules():
                 if isinstance(layer, nn.Conv2d):

@@ -1,13 +1,13 @@
 """Cuts a block into stacks, and hands `sequential` whatever a stack cannot do."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from covey.core import Role, Slot, Update, Weights
+from covey.core import Layout, Role, Slot, Update, Weights
 from covey.core.update import fault, is_finite
 from covey.engine.sequential import Sequential
-from covey.engine.stacked.factors import pays
 from covey.engine.stacked.interception import Unfactorable, Unstackable
 from covey.engine.stacked.shortcut import one_pass
 from covey.engine.stacked.stack import Bench, Stack
@@ -23,20 +23,20 @@ class Survey:
 
     keeps_examples_apart: bool
     one_pass: bool
-    linear_rows: Mapping[str, float]
-    """For each weight that can be factored, the rows that one example feeds to its layer."""
+    factored: Mapping[str, float]
+    """For each tensor that can be factored, the rows that one example feeds to its layer."""
     example_bytes: int
     """The activations that one example leaves for the backward pass."""
 
-    def factored(self, slots: Sequence[Slot], examples: float) -> set[Slot]:
-        """The weights worth factoring for clients that see this many examples in a round."""
-        rows = self.linear_rows
-        return {slot for slot in slots if slot.name in rows and pays(slot.shape, rows[slot.name] * examples)}
+    def client_bytes(self, layout: Layout, lengths: Sequence[int]) -> int:
+        """About what one client with batches of these lengths adds to a stack."""
 
+        def values(slot: Slot) -> float:
+            factors = sum(slot.shape) * self.factored.get(slot.name, math.inf) * sum(lengths)
+            return factors if factors <= 2 * slot.size else 3 * slot.size
 
-def typical_examples(seen: Sequence[int]) -> float:
-    """How many examples the client of a typical example sees. Large clients take most of the steps."""
-    return sum(count * count for count in seen) / max(sum(seen), 1)
+        weights = 0 if self.one_pass else 4 * sum(map(values, layout[Role.TRAINED]))
+        return max(1, int(weights + self.example_bytes * max(lengths, default=0)))
 
 
 @dataclass(frozen=True)
@@ -72,30 +72,16 @@ class Stacked:
         ordered = sorted((t for t in trainees if t.size), key=lambda t: (len(t.lengths), t.lengths), reverse=True)
         for _, peers in groupby(ordered, lambda trainee: self.survey.keeps_examples_apart or trainee.lengths):
             alike = list(peers)
-            capacity = max(1, STACK_BYTES // self._client_bytes(alike))
+            capacity = max(1, STACK_BYTES // self.survey.client_bytes(self.bench.replica.layout, alike[0].lengths))
             yield from (alike[start : start + capacity] for start in range(0, len(alike), capacity))
-
-    def _client_bytes(self, group: Sequence[Trainee]) -> int:
-        activations = self.survey.example_bytes * group[0].lengths[0] + 1
-        if self.survey.one_pass:
-            return activations
-        factored, examples = self._factored(group), sum(group[0].lengths)
-        values = (
-            sum(slot.shape) * self.survey.linear_rows[slot.name] * examples if slot in factored else 3 * slot.size
-            for slot in self.bench.replica.layout[Role.TRAINED]
-        )
-        return activations + 4 * int(sum(values))
-
-    def _factored(self, group: Sequence[Trainee]) -> set[Slot]:
-        examples = typical_examples([sum(trainee.lengths) for trainee in group])
-        return self.survey.factored(self.bench.replica.layout[Role.TRAINED], examples)
 
     def _together(self, group: Sequence[Trainee], weights: Weights, merge: bool) -> list[Update]:
         group[0].key.fold("stack").seed_globals()
         if self.survey.one_pass:
             updates = [one_pass(self.bench, weights, group)]
         else:
-            stack = train_stack(self.bench, weights, group, self._factored(group))
+            factored = {slot for slot in self.bench.replica.layout.slots if slot.name in self.survey.factored}
+            stack = train_stack(self.bench, weights, group, factored)
             updates = [stack.merged_update()] if merge else [stack.update(index) for index in range(len(group))]
         # Screening the sum, not the mean, since a mean can dilute one client's huge values into acceptable ones.
         if not all(is_finite(tensor, update.weight) for update in updates for tensor in update.tensors.values()):

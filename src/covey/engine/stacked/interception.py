@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covey.core import Slot
-from covey.core.tree import leaves
-from covey.engine.stacked.factors import Factors
+from covey.engine.stacked.convolution import convolve, max_pool
+from covey.engine.stacked.linear import Bias, Weight, linear
+from covey.engine.stacked.unbatched import across_clients, is_per_client
 
 
 class Unstackable(Exception):
@@ -19,7 +21,7 @@ class Unstackable(Exception):
 
 
 class Unfactorable(Exception):
-    """This weight needs a real copy per client."""
+    """This tensor needs a real copy per client."""
 
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
@@ -37,64 +39,78 @@ _AUTOGRAD = {
 
 
 class Interception(TorchFunctionMode):
-    """A factored weight may be used once in a forward pass, as the weight of `F.linear`, and in no other way.
+    """A factored tensor may be used once in a forward pass, as `F.linear`'s weight or bias, and in no other way.
 
     The module holds a stand-in full of NaN in its place, so a use that gets past this watch cannot give a wrong number.
     """
 
-    def __init__(self, factors: Mapping[Slot, Factors]) -> None:
+    def __init__(self, factored: Mapping[Slot, Weight | Bias], channels_last: bool) -> None:
         super().__init__()
-        self._factors = factors
-        self.stand_ins = {slot: torch.full((), math.nan, dtype=slot.dtype).expand(slot.shape) for slot in factors}
+        self.stand_ins = {slot: torch.full((), math.nan, dtype=slot.dtype).expand(slot.shape) for slot in factored}
         self._slots = {id(stand_in): slot for slot, stand_in in self.stand_ins.items()}
+        self._parts = {id(stand_in): factored[slot] for slot, stand_in in self.stand_ins.items()}
+        self.anchor = torch.empty(0, requires_grad=True)
+        """Every factored layer depends on it, so that the backward pass can be made to visit them."""
+        # Not bound methods, which would make a cycle and keep the factors until the collector comes by.
+        self._routes: dict[Any, Callable[..., Tensor]] = {F.embedding: Interception._embedding}
+        if channels_last:
+            self._routes[F.conv2d] = Interception._conv2d
+            self._routes[F.max_pool2d] = Interception._max_pool2d
         self.rows: dict[Slot, int] = {}
-        """How many rows of each client each factored layer took in this forward pass."""
+        """How many rows of each client each factored tensor met in this forward pass."""
         self.objection: Exception | None = None
         """Kept as well as raised, since the model's own code may catch it."""
 
-    def begin(self, marker: Tensor) -> "Interception":
-        """`marker` is any tensor that is batched over the clients."""
-        self._marker, self.rows = marker, {}
-        return self
+    def begin(self, clients: int) -> None:
+        self._clients, self.rows = clients, {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        kwargs = kwargs or {}
         try:
-            return self._route(func, args, kwargs or {})
+            if func is F.linear:
+                return self._linear(*args, **kwargs)
+            if func in _AUTOGRAD:
+                raise Unstackable("its forward pass inspects or hooks gradients")
+            if func not in _METADATA:
+                self._refuse_stand_ins(*args, *kwargs.values())
+            return self._routes[func](self, *args, **kwargs) if func in self._routes else func(*args, **kwargs)
         except (Unstackable, Unfactorable) as objection:
             self.objection = self.objection or objection
             raise
 
-    def _route(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func is F.linear:
-            return self._linear(*args, **kwargs)
-        if func in _METADATA:
-            return func(*args, **kwargs)
-        self._refuse_stand_ins(args, kwargs)
-        if func in _AUTOGRAD:
-            raise Unstackable("its forward pass inspects or hooks gradients")
-        return (self._embedding if func is F.embedding else func)(*args, **kwargs)
-
     def _refuse_stand_ins(self, *arguments: Any) -> None:
-        for leaf in leaves(arguments):
-            if id(leaf) in self._slots:
-                raise Unfactorable(self._slots[id(leaf)])
-
-    def _across_clients(self, function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-        result: Tensor = _AcrossClients.apply(function, tensor, self._marker)  # type: ignore[no-untyped-call]
-        return result
+        for argument in arguments:
+            if id(argument) in self._slots:
+                raise Unfactorable(self._slots[id(argument)])
+            if isinstance(argument, list | tuple):
+                self._refuse_stand_ins(*argument)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        self._refuse_stand_ins(input, bias)
-        slot = self._slots.get(id(weight))
-        if slot is None:
+        own_weight, own_bias = (self._parts.get(id(tensor)) for tensor in (weight, bias))
+        if not isinstance(own_weight, Weight):
+            self._refuse_stand_ins(input, weight, bias)
             return F.linear(input, weight, bias)
-        if slot in self.rows:
-            raise Unfactorable(slot)
-        self.rows[slot] = input.shape[:-1].numel()
-        product = self._across_clients(self._factors[slot], input)
-        return product if bias is None else product + bias
+        if not isinstance(own_bias, Bias) or self._slots[id(bias)].shape != weight.shape[:1]:
+            own_bias = None
+        self._refuse_stand_ins(input, None if own_bias else bias)
+        for tensor in (weight, bias) if own_bias else (weight,):
+            if self._slots[id(tensor)] in self.rows:
+                raise Unfactorable(self._slots[id(tensor)])
+            self.rows[self._slots[id(tensor)]] = input.shape[:-1].numel()
+        output = across_clients(lambda rows: linear(rows, own_weight, own_bias, self.anchor), self._clients, input)
+        return output if own_bias or bias is None else output + bias
+
+    def _conv2d(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *options: Any, **named: Any) -> Tensor:
+        if input.ndim != 4 or not is_per_client(weight):
+            return F.conv2d(input, weight, bias, *options, **named)
+        return across_clients(partial(convolve, options=options, named=named), self._clients, input, weight, bias)
+
+    def _max_pool2d(self, input: Tensor, *options: Any, **named: Any) -> Tensor:
+        if input.ndim != 4:
+            return F.max_pool2d(input, *options, **named)  # type: ignore[no-any-return]
+        return across_clients(partial(max_pool, options=options, named=named), self._clients, input)
 
     def _embedding(
         self,
@@ -115,22 +131,7 @@ class Interception(TorchFunctionMode):
                 raise Unstackable("an id is outside its embedding table")
             return ids
 
-        rows = F.embedding(self._across_clients(checked, input), weight)
+        rows = F.embedding(across_clients(checked, self._clients, input), weight)
         if padding_idx is None:
             return rows
         return torch.where((input == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
-
-
-class _AcrossClients(torch.autograd.Function):
-    """Steps out of vmap: `function` gets the tensor of all clients at once, with the clients on its first axis."""
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """Never called, as `marker` makes every call go to `vmap`. Torch asks that it exist."""
-
-    @staticmethod
-    def vmap(
-        info: Any, in_dims: tuple[Any, ...], function: Callable[[Tensor], Tensor], tensor: Tensor, marker: Tensor
-    ) -> tuple[Tensor, int]:
-        axis = in_dims[1]
-        return function(tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)), 0

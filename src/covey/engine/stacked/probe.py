@@ -53,8 +53,8 @@ def _survey(bench: Bench, reference: Sequential, weights: Weights, pair: Sequenc
             _compare(layout, weights, together, merged(expected)[0])
         return Survey(apart, True, {}, example_bytes)
 
-    matrices = {slot for slot in layout[Role.TRAINED] if len(slot.shape) == 2 and bench.descent.is_plain}
-    factored = set(train_stack(bench, weights, pair, matrices, "same").interception.rows)
+    candidates = {slot for slot in layout[Role.TRAINED] if len(slot.shape) in (1, 2) and bench.descent.is_plain}
+    factored = set(train_stack(bench, weights, pair, candidates, "same").interception.rows)
     _seed_like(pair[0])  # the pair shares a key, so under "same" dropout draws what it drew for each alone
     stack = train_stack(bench, weights, pair, factored, "same")
     for index, update in enumerate(expected):

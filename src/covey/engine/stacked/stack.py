@@ -14,8 +14,8 @@ from covey.core.tally import Tally
 from covey.core.tree import count_rows, map_leaves
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
-from covey.engine.stacked.factors import Factors
 from covey.engine.stacked.interception import Interception, Unstackable
+from covey.engine.stacked.linear import Bias, Weight
 from covey.engine.stacked.losses import client_losses
 from covey.engine.trainee import Trainee
 
@@ -47,16 +47,17 @@ class Stack:
         self._start = dict(
             zip(self._layout[Role.TRAINED], self._layout.split(Role.TRAINED, weights.trained), strict=True)
         )
-        self._factors = {
-            slot: Factors(self._start[slot], clients, steps, bench.descent.lr)
-            for slot in self._start
+        lr = bench.descent.lr
+        self._factored: dict[Slot, Weight | Bias] = {
+            slot: Weight(start, clients, lr, steps) if start.ndim == 2 else Bias(start, clients, lr)
+            for slot, start in self._start.items()
             if slot in factored
         }
         self._copies = {slot: _copies(start, clients) for slot, start in self._start.items() if slot not in factored}
         self._buffers = {slot: _copies(replica.tensors[slot], clients) for slot in self._layout[Role.AVERAGED]}
         self._velocities: dict[Slot, Tensor] = {}
-        self._loss_totals = torch.zeros(clients, dtype=torch.float64)
-        self.interception = Interception(self._factors)
+        self._loss_totals = [0.0] * clients
+        self.interception = Interception(self._factored, replica.channels_last)
 
     def train(self) -> "Stack":
         replica = self._bench.replica
@@ -78,8 +79,8 @@ class Stack:
     def update(self, index: int) -> Update:
         delta = self._layout.empty(Role.TRAINED)
         for slot, view in zip(self._start, self._layout.split(Role.TRAINED, delta), strict=True):
-            if slot in self._factors:
-                self._factors[slot].delta(index, out=view)
+            if slot in self._factored:
+                view.copy_(self._factored[slot].delta(index))
             else:
                 torch.sub(self._start[slot], self._copies[slot][index], out=view)
         buffers = self._layout.flatten(Role.AVERAGED, (own[index] for own in self._buffers.values()))
@@ -91,8 +92,8 @@ class Stack:
         shares = sizes / sizes.sum()
         delta = self._layout.empty(Role.TRAINED)
         for slot, view in zip(self._start, self._layout.split(Role.TRAINED, delta), strict=True):
-            if slot in self._factors:
-                self._factors[slot].weighted_delta(shares.to(delta), out=view)
+            if slot in self._factored:
+                view.copy_(self._factored[slot].weighted_delta(shares.to(delta)))
             else:
                 view.copy_(torch.tensordot(shares.to(delta), self._start[slot] - self._copies[slot], dims=1))
         means = (torch.tensordot(shares, own.double(), dims=1) for own in self._buffers.values())
@@ -102,7 +103,7 @@ class Stack:
 
     def _loss(self, start: int, stop: int) -> Tally:
         tally = Tally()
-        for trainee, total in zip(self._trainees[start:stop], self._loss_totals[start:stop].tolist(), strict=True):
+        for trainee, total in zip(self._trainees[start:stop], self._loss_totals[start:stop], strict=True):
             tally.add("loss", total / sum(trainee.lengths) * trainee.size, trainee.size)
         return tally
 
@@ -114,24 +115,25 @@ class Stack:
         copies = {slot: own[:active].detach().requires_grad_() for slot, own in self._copies.items()}
         own = [*copies.values(), *(own[:active] for own in self._buffers.values())]
         joined = map_leaves(lambda *leaves: _padded_stack(leaves, lengths, width), *inputs)
+        self.interception.begin(active)
         try:
-            output = torch.vmap(self._forward, randomness=self._randomness)(torch.empty(active), joined, *own)
+            output = torch.vmap(self._forward, randomness=self._randomness)(joined, *own)
         finally:
             if self.interception.objection:
                 raise self.interception.objection
         losses = self._losses(output, targets, lengths)
-        anchors = [factors.anchor for factors in self._factors.values()]
-        gradients = torch.autograd.grad(losses.sum(), [*copies.values(), *anchors], allow_unused=True)
+        gradients = torch.autograd.grad(losses.sum(), [*copies.values(), self.interception.anchor], allow_unused=True)
+        for client, loss in enumerate(losses.tolist()):
+            self._loss_totals[client] += loss * lengths[client]
         with torch.no_grad():
-            self._loss_totals[:active].addcmul_(losses, torch.tensor(lengths))
             self._descend(
                 {slot: grad for slot, grad in zip(copies, gradients, strict=False) if grad is not None}, active
             )
 
-    def _forward(self, marker: Tensor, inputs: Any, *own: Tensor) -> Any:
+    def _forward(self, inputs: Any, *own: Tensor) -> Any:
         """One client's forward pass, as vmap shows it."""
         held = dict(zip((*self._copies, *self._buffers), own, strict=True)) | self.interception.stand_ins
-        with self._bench.replica.holding(held), self.interception.begin(marker):
+        with self._bench.replica.holding(held), self.interception:
             return self._bench.objective.forward(self._bench.replica.module, inputs)
 
     def _losses(self, output: Any, targets: Sequence[Any], lengths: list[int]) -> Tensor:

@@ -1,0 +1,137 @@
+"""Linear layers under plain SGD, with a weight per client and no gradient of that weight ever formed.
+
+A client's weight is W - lr * G^T A, where W is shared, A holds the rows that the client has fed to the layer, and G the
+gradients of the rows that came out. Its output is therefore x W^T - lr * (x A^T) G: one large product for all clients
+and a small correction for each. Once these factors outgrow the matrix, they are multiplied out into one.
+
+Clients finish at different steps, and those still at work are always the first so many.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.kernels.products import outer_sum, project
+
+
+def most_rows(shape: tuple[int, ...]) -> int:
+    """Past this, reading the factors costs more than reading and writing a matrix per client."""
+    outputs, inputs = shape
+    return 2 * inputs * outputs // (inputs + outputs)
+
+
+class Bias:
+    def __init__(self, shared: Tensor, clients: int, lr: float) -> None:
+        self._shared, self._lr = shared, lr
+        self._own = shared.repeat(clients, 1, 1)
+
+    def add_to(self, outputs: Tensor) -> None:
+        outputs.add_(self._own[: outputs.shape[0]])
+
+    def step(self, gradients: Tensor) -> None:
+        self._own[: gradients.shape[0]].sub_(gradients.sum(1, keepdim=True), alpha=self._lr)
+
+    def delta(self, client: int) -> Tensor:
+        return self._shared - self._own[client, 0]
+
+    def weighted_delta(self, shares: Tensor) -> Tensor:
+        return shares @ (self._shared - self._own[:, 0])
+
+
+class Weight:
+    def __init__(self, shared: Tensor, clients: int, lr: float, steps: int) -> None:
+        self._shared, self._lr, self._steps = shared, lr, steps
+        self._inputs = shared.new_empty(clients, 0, shared.shape[1])
+        self._gradients = shared.new_empty(clients, 0, shared.shape[0])
+        self._rows = [0] * clients
+        self._matrices = shared.new_empty(0, *shared.shape)
+        """The whole weights of the first so many clients, once their factors are multiplied out."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        clients, rows = inputs.shape[0], self._rows[0]
+        if rows > most_rows(self._shared.shape):
+            seen, gradients = self._inputs[:clients, :rows], self._gradients[:clients, :rows]
+            self._matrices = torch.baddbmm(self._shared, gradients.mT, seen, alpha=-self._lr)
+            self._rows[:clients] = [0] * clients
+        if self._matrices.shape[0]:
+            return torch.bmm(inputs, self._matrices[:clients].mT)
+        return self._factored(inputs, self._shared.T, self._inputs, self._gradients)
+
+    def backward(self, gradients: Tensor) -> Tensor:
+        if self._matrices.shape[0]:
+            return torch.bmm(gradients, self._matrices[: gradients.shape[0]])
+        return self._factored(gradients, self._shared, self._gradients, self._inputs)
+
+    def step(self, inputs: Tensor, gradients: Tensor) -> None:
+        clients, width, _ = inputs.shape
+        if self._matrices.shape[0]:
+            self._matrices[:clients].baddbmm_(gradients.mT, inputs, alpha=-self._lr)
+            return
+        start, end = self._rows[0], self._rows[0] + width
+        if end > self._inputs.shape[1]:
+            capacity = max(min(width * self._steps, most_rows(self._shared.shape) + width), start + end)
+            self._inputs, self._gradients = (_grown(old, start, capacity) for old in (self._inputs, self._gradients))
+        self._inputs[:clients, start:end] = inputs
+        self._gradients[:clients, start:end] = gradients
+        self._rows[:clients] = [end] * clients
+
+    def delta(self, client: int) -> Tensor:
+        """One client's x - x_local."""
+        if client < len(self._matrices):
+            return self._shared - self._matrices[client]
+        rows = self._rows[client]
+        return outer_sum(self._gradients[client, :rows] * self._lr, self._inputs[client, :rows])
+
+    def weighted_delta(self, shares: Tensor) -> Tensor:
+        """The weighted sum of all clients' x - x_local, which for the factored ones is a single product."""
+        scale = (shares * self._lr).repeat_interleave(torch.tensor(self._rows))
+        delta = outer_sum(self._joined(self._gradients) * scale[:, None], self._joined(self._inputs))
+        if whole := len(self._matrices):
+            delta += torch.tensordot(shares[:whole], self._shared - self._matrices, dims=1)
+        return delta
+
+    def _factored(self, vectors: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
+        clients, rows = vectors.shape[0], self._rows[0]
+        product = project(vectors, shared).detach()  # not a view, which the model could not change in place
+        if rows:
+            product.baddbmm_(torch.bmm(vectors, near[:clients, :rows].mT), far[:clients, :rows], alpha=-self._lr)
+        return product
+
+    def _joined(self, factor: Tensor) -> Tensor:
+        if set(self._rows) == {factor.shape[1]}:
+            return factor.flatten(0, 1)
+        return torch.cat([own[:rows] for own, rows in zip(factor, self._rows, strict=True)])
+
+
+def _grown(factor: Tensor, kept: int, capacity: int) -> Tensor:
+    larger = factor.new_empty(len(factor), capacity, factor.shape[2])
+    larger[:, :kept] = factor[:, :kept]
+    return larger
+
+
+def linear(inputs: Tensor, weight: Weight, bias: Bias | None, anchor: Tensor) -> Tensor:
+    """The layer's output for (clients, ..., features). Asking for the gradient of `anchor` makes it take its step."""
+    rows = inputs if inputs.ndim == 3 else inputs.reshape(inputs.shape[0], -1, inputs.shape[-1])
+    outputs: Tensor = _Linear.apply(rows, anchor, weight, bias)  # type: ignore[no-untyped-call]
+    return outputs if inputs.ndim == 3 else outputs.view(*inputs.shape[:-1], -1)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, anchor: Tensor, weight: Weight, bias: Bias | None) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.weight, ctx.bias = weight, bias
+        outputs = weight.forward(rows)
+        if bias:
+            bias.add_to(outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, None, None, None]:
+        (rows,), (gradients,) = ctx.saved_tensors, incoming
+        outgoing = ctx.weight.backward(gradients) if ctx.needs_input_grad[0] else None
+        ctx.weight.step(rows, gradients)
+        if ctx.bias:
+            ctx.bias.step(gradients)
+        return outgoing, None, None, None

@@ -1,0 +1,44 @@
+"""Large matrix products through oneDNN, which uses AVX-512 on every CPU that has it. MKL does so only on Intel's."""
+
+import torch
+from torch import Tensor
+
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+_LEAST_MULTIPLICATIONS = 2**22
+
+
+def project(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows @ matrix` for shapes (..., k) and (k, n), where the number of rows varies from call to call."""
+    count = rows.shape[:-1].numel()
+    if not _suits_onednn(rows, count * matrix.numel()):
+        return rows @ matrix
+    return _onednn(_padded(rows.reshape(count, -1)), matrix)[:count].view(*rows.shape[:-1], -1)
+
+
+def outer_sum(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right` for shapes (rows, m) and (rows, n), where the number of rows varies from call to call."""
+    if not _suits_onednn(left, left.numel() * right.shape[1]):
+        return left.T @ right
+    return _onednn(_padded(left).T, _padded(right))
+
+
+def _suits_onednn(tensor: Tensor, multiplications: int) -> bool:
+    return (
+        multiplications >= _LEAST_MULTIPLICATIONS
+        and _HAS_AVX512
+        and tensor.is_cpu
+        and tensor.dtype is torch.float32
+        and bool(torch.backends.mkldnn.enabled)
+    )
+
+
+def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
+    return product
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """Zero rows up to one of four sizes per doubling, since oneDNN keeps half a megabyte of code for each shape."""
+    step = 1 << max(len(rows).bit_length() - 3, 0)
+    missing = -len(rows) % step
+    return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])]) if missing else rows
