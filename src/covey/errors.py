@@ -37,6 +37,7 @@ class StorageError(RunError):
 def suggest(name: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown name": the nearest known name, or else all of them."""
     known = sorted(known)
-    if nearest := difflib.get_close_matches(name.lower(), known, n=1):
-        return f"Did you mean {nearest[0]!r}?"
+    lowered = {own.lower(): own for own in known}
+    if nearest := difflib.get_close_matches(name.lower(), lowered, n=1):
+        return f"Did you mean {lowered[nearest[0]]!r}?"
     return f"Choose from: {', '.join(known)}." if known else "There is none to choose."

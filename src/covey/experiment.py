@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypedDict, Unpack
 
 import torch.nn.functional as F
-from pydantic import PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import InstanceOf, PrivateAttr, ValidationInfo, field_validator, model_validator
 from torch import Tensor, nn
 
 from covey import aggregate, optim, sample
@@ -64,10 +64,10 @@ class Experiment(Record):
     data: FederatedData
     validation: FederatedData | None = None
     test: FederatedData | None = None
-    sampler: Sampler = sample.All()
-    client: ClientRule
-    aggregator: Aggregator = aggregate.Mean()
-    server: ServerOptimizer = optim.SGD()
+    sampler: InstanceOf[Sampler] = sample.All()
+    client: InstanceOf[ClientRule]
+    aggregator: InstanceOf[Aggregator] = aggregate.Mean()
+    server: InstanceOf[ServerOptimizer] = optim.SGD()
     metrics: dict[str, Function] = {}  # noqa: RUF012 (pydantic copies defaults)
     """`(output, target) -> one value per example`, by name. A classifier gets `accuracy` as well."""
     evaluation: Evaluation = Evaluation()

@@ -1,5 +1,6 @@
 """All that a worker needs to know of an experiment. It is sent once."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -30,6 +31,7 @@ class Job:
         state: State | None = None,
         schedule: Schedule | None = None,
     ) -> Trainee:
-        key = self.key.fold("client", round, client)
-        batches = Batches(self.splits["train"], client, schedule or self.rule.schedule, key, objective.prepare)
-        return Trainee(client, round, batches.size, key, batches.lengths, batches, state)
+        data, key = self.splits["train"], self.key.fold("client", round, client)
+        size, schedule = data.size(client), schedule or self.rule.schedule
+        batches = functools.partial(Batches, data, client, schedule, key, objective.prepare)
+        return Trainee(client, round, size, key, schedule.lengths(size), batches, state)

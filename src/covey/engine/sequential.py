@@ -43,7 +43,7 @@ class Sequential:
             replica.distrust()
         trainee.key.fold("globals").seed_globals()
         with blamed_on(trainee.client):
-            outcome = self.rule.train(replica.module, trainee.batches, context)
+            outcome = self.rule.train(replica.module, trainee.batches(), context)
         if outcome.gradient is None:
             end = replica.read(Role.TRAINED)
             delta = torch.sub(start, end, out=end)

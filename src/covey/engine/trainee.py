@@ -15,8 +15,9 @@ class Trainee:
     size: int
     key: Key
     lengths: list[int]
-    """The length of each of `batches`."""
-    batches: Iterable[Batch]
+    """The length of each batch."""
+    batches: Callable[[], Iterable[Batch]]
+    """The same at every call, so that a second attempt sees what the first one saw."""
     state: State | None = None
 
 
@@ -24,25 +25,18 @@ class Batches:
     """A client's batches for one round. Iterating again makes further passes, newly shuffled."""
 
     def __init__(
-        self,
-        data: FederatedData,
-        client: ClientId,
-        schedule: Schedule,
-        key: Key,
-        prepare: Callable[[Batch], Batch],
+        self, data: FederatedData, client: ClientId, schedule: Schedule, key: Key, prepare: Callable[[Batch], Batch]
     ) -> None:
-        self._data, self._client, self._schedule, self._key, self._prepare = data, client, schedule, key, prepare
-        self.size = data.size(client)
-        self.lengths = schedule.lengths(self.size)
+        self._data, self._client, self._shuffle, self._key, self._prepare = data, client, schedule.shuffle, key, prepare
+        self._size = data.size(client)
+        self._lengths = schedule.lengths(self._size)
         self._passes = count()
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self._lengths)
 
     def __iter__(self) -> Iterator[Batch]:
-        for left in range(sum(self.lengths), 0, -max(self.size, 1)):
+        for left in range(sum(self._lengths), 0, -max(self._size, 1)):
             key = self._key.fold("pass", next(self._passes))
-            batches = self._data.batches(
-                self._client, self.lengths[0], shuffle=self._schedule.shuffle, seed=key, limit=left
-            )
+            batches = self._data.batches(self._client, self._lengths[0], shuffle=self._shuffle, seed=key, limit=left)
             yield from map(self._prepare, batches)

@@ -1,11 +1,13 @@
 """Objects passed between this machine's processes, with their tensors in shared memory."""
 
 import io
+import marshal
 import mmap
 import os
 import pickle
 import tempfile
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -83,6 +85,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and _is_plain(value):
             return _tensor, (pickle.PickleBuffer(raw_bytes(value)), value.dtype, tuple(value.shape))
+        if isinstance(value, CodeType):  # cloudpickle would drop the file name that a traceback needs
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

@@ -28,4 +28,7 @@ def max_pool(images: Tensor, options: tuple[Any, ...], named: Any) -> Tensor:
 
 def _each(stacked: Tensor) -> list[Tensor]:
     # Taken apart with channels last, so that the backward pass puts the gradients together that way.
-    return [own.permute(0, 3, 1, 2) for own in stacked.permute(0, 1, 3, 4, 2).contiguous().unbind()]
+    # Going through one flat axis also gives axes of length 1 their usual stride, without which torch's
+    # grouped convolution computes a wrong weight gradient.
+    turned = stacked.permute(0, 1, 3, 4, 2)
+    return [own.view(turned.shape[1:]).permute(0, 3, 1, 2) for own in turned.flatten(1).unbind()]

@@ -1,7 +1,7 @@
 """Watches every torch call of a stacked forward pass: reroutes factored layers, and stops what would go wrong."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covey.core import Slot
+from covey.engine.stacked.batching import across_clients, is_per_client
 from covey.engine.stacked.convolution import convolve, max_pool
 from covey.engine.stacked.linear import Bias, Weight, linear
-from covey.engine.stacked.unbatched import across_clients, is_per_client
 
 
 class Unstackable(Exception):
@@ -51,11 +51,7 @@ class Interception(TorchFunctionMode):
         self._parts = {id(stand_in): factored[slot] for slot, stand_in in self.stand_ins.items()}
         self.anchor = torch.empty(0, requires_grad=True)
         """Every factored layer depends on it, so that the backward pass can be made to visit them."""
-        # Not bound methods, which would make a cycle and keep the factors until the collector comes by.
-        self._routes: dict[Any, Callable[..., Tensor]] = {F.embedding: Interception._embedding}
-        if channels_last:
-            self._routes[F.conv2d] = Interception._conv2d
-            self._routes[F.max_pool2d] = Interception._max_pool2d
+        self._channels_last = channels_last
         self.rows: dict[Slot, int] = {}
         """How many rows of each client each factored tensor met in this forward pass."""
         self.objection: Exception | None = None
@@ -75,7 +71,9 @@ class Interception(TorchFunctionMode):
                 raise Unstackable("its forward pass inspects or hooks gradients")
             if func not in _METADATA:
                 self._refuse_stand_ins(*args, *kwargs.values())
-            return self._routes[func](self, *args, **kwargs) if func in self._routes else func(*args, **kwargs)
+            if self._channels_last and func in (F.conv2d, F.max_pool2d):
+                return (self._conv2d if func is F.conv2d else self._max_pool2d)(*args, **kwargs)
+            return (self._embedding if func is F.embedding else func)(*args, **kwargs)
         except (Unstackable, Unfactorable) as objection:
             self.objection = self.objection or objection
             raise

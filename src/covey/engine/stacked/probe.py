@@ -1,8 +1,10 @@
 """Before round 1: can this experiment be stacked, and does stacking give what `sequential` gives?"""
 
+import math
 import random
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -38,7 +40,7 @@ def survey(reference: Sequential, weights: Weights, pair: Sequence[Trainee], mer
 
 def _survey(bench: Bench, reference: Sequential, weights: Weights, pair: Sequence[Trainee], merge: bool) -> Survey:
     layout = bench.replica.layout
-    first, second = (next(iter(trainee.batches))[0] for trainee in pair)
+    first, second = (next(iter(trainee.batches()))[0] for trainee in pair)
     example_bytes = _saved_bytes(bench, weights, first) // pair[0].lengths[0]
     apart = _keeps_examples_apart(bench, weights, first, second)
     expected = [reference.train(trainee, weights)[0] for trainee in pair]
@@ -46,25 +48,22 @@ def _survey(bench: Bench, reference: Sequential, weights: Weights, pair: Sequenc
         raise Unstackable("the probe's clients did not train to finite values")
 
     if merge and apart and bench.descent.is_plain and reference.rule.schedule.steps == 1:
-        _seed_like(pair[0])
-        before = torch.get_rng_state()
-        together = one_pass(bench, weights, pair)
-        if torch.get_rng_state().equal(before):  # with dropout the draws differ, and the check above has to do
-            _compare(layout, weights, together, merged(expected)[0])
-        return Survey(apart, True, {}, example_bytes)
+        with suppress(Unstackable):  # vmap may yet manage, or else gives the reason
+            before = torch.get_rng_state()
+            together = one_pass(bench, weights, pair)
+            if torch.get_rng_state().equal(before):  # with dropout the draws differ, and the check above has to do
+                _compare(layout, weights, together, merged(expected)[0])
+            return Survey(apart, True, {}, example_bytes)
 
     candidates = {slot for slot in layout[Role.TRAINED] if len(slot.shape) in (1, 2) and bench.descent.is_plain}
     factored = set(train_stack(bench, weights, pair, candidates, "same").interception.rows)
-    _seed_like(pair[0])  # the pair shares a key, so under "same" dropout draws what it drew for each alone
+    # The pair shares a key, so under "same" dropout draws what it drew for each alone.
+    pair[0].key.fold("globals").seed_globals()
     stack = train_stack(bench, weights, pair, factored, "same")
     for index, update in enumerate(expected):
         _compare(layout, weights, stack.update(index), update)
     rows = {slot.name: count / pair[0].lengths[-1] for slot, count in stack.interception.rows.items()}
     return Survey(apart, False, rows, example_bytes)
-
-
-def _seed_like(trainee: Trainee) -> None:
-    trainee.key.fold("globals").seed_globals()
 
 
 def _check_declarations(rule: ClientRule, module: nn.Module, layout: Layout) -> None:
@@ -105,7 +104,7 @@ def _saved_bytes(bench: Bench, weights: Weights, inputs: Any) -> int:
     _KEY.seed_globals()
     draws = _python_draws()
     with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
-        bench.objective.forward(bench.replica.module, _copy(inputs))
+        bench.objective.forward(bench.replica.module, map_leaves(torch.clone, inputs))
     if _python_draws() != draws:
         raise Unstackable("its forward pass draws from Python's or NumPy's generator, which all clients would share")
     return sum(saved.values())
@@ -146,6 +145,8 @@ def _keeps_examples_apart(bench: Bench, weights: Weights, first: Any, second: An
         training = not is_random
         return (
             _are_close(run(first, second), beside_itself)
+            # NaN shows a path from other rows even where it has no effect at these values, as below a clamp.
+            and _are_close(run(first, map_leaves(_spoiled, second))[:-1], beside_itself[:-1])
             and _are_close(
                 run(second, first, training=training, judged=slice(rows, None)), run(first, training=training)
             )
@@ -160,8 +161,8 @@ def _keeps_examples_apart(bench: Bench, weights: Weights, first: Any, second: An
         replica.distrust()
 
 
-def _copy(inputs: Any) -> Any:
-    return map_leaves(torch.clone, inputs)
+def _spoiled(leaf: Tensor) -> Tensor:
+    return torch.full_like(leaf, math.nan) if leaf.is_floating_point() else leaf
 
 
 def _are_close(found: list[Tensor], expected: list[Tensor]) -> bool:

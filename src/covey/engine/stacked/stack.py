@@ -1,4 +1,4 @@
-"""Clients that take their steps in lock-step, under `torch.vmap`."""
+"""Clients that take their steps in lock-step, under vmap."""
 
 import math
 import warnings
@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,9 +15,10 @@ from covey.core.tally import Tally
 from covey.core.tree import count_rows, map_leaves
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
+from covey.engine.stacked.batching import for_each_client
 from covey.engine.stacked.interception import Interception, Unstackable
 from covey.engine.stacked.linear import Bias, Weight
-from covey.engine.stacked.losses import client_losses
+from covey.engine.stacked.losses import Losses, joined_losses, separate_losses
 from covey.engine.trainee import Trainee
 
 
@@ -56,7 +58,7 @@ class Stack:
         self._copies = {slot: _copies(start, clients) for slot, start in self._start.items() if slot not in factored}
         self._buffers = {slot: _copies(replica.tensors[slot], clients) for slot in self._layout[Role.AVERAGED]}
         self._velocities: dict[Slot, Tensor] = {}
-        self._loss_totals = [0.0] * clients
+        self._loss_totals = np.zeros(clients)
         self.interception = Interception(self._factored, replica.channels_last)
 
     def train(self) -> "Stack":
@@ -66,8 +68,8 @@ class Stack:
             for slot in (*self._start, *self._buffers):
                 if slot.dtype.is_floating_point:
                     replica.tensors[slot].fill_(math.nan)
-        streams = [iter(trainee.batches) for trainee in self._trainees]
-        with warnings.catch_warnings():
+        streams = [iter(trainee.batches()) for trainee in self._trainees]
+        with warnings.catch_warnings(), replica.holding(self.interception.stand_ins):
             warnings.filterwarnings("ignore", "There is a performance drop")
             for step in range(len(self._trainees[0].lengths)):
                 lengths = [trainee.lengths[step] for trainee in self._trainees if step < len(trainee.lengths)]
@@ -103,7 +105,7 @@ class Stack:
 
     def _loss(self, start: int, stop: int) -> Tally:
         tally = Tally()
-        for trainee, total in zip(self._trainees[start:stop], self._loss_totals[start:stop], strict=True):
+        for trainee, total in zip(self._trainees[start:stop], self._loss_totals[start:stop].tolist(), strict=True):
             tally.add("loss", total / sum(trainee.lengths) * trainee.size, trainee.size)
         return tally
 
@@ -113,40 +115,37 @@ class Stack:
         if list(map(count_rows, targets)) != lengths:
             raise Unstackable("the data's map changes the number of examples in a batch")
         copies = {slot: own[:active].detach().requires_grad_() for slot, own in self._copies.items()}
-        own = [*copies.values(), *(own[:active] for own in self._buffers.values())]
+        buffers = {slot: own[:active] for slot, own in self._buffers.items()}
         joined = map_leaves(lambda *leaves: _padded_stack(leaves, lengths, width), *inputs)
         self.interception.begin(active)
         try:
-            output = torch.vmap(self._forward, randomness=self._randomness)(joined, *own)
+            output = for_each_client(self._forward, active, self._randomness, joined, copies | buffers)
         finally:
             if self.interception.objection:
                 raise self.interception.objection
         losses = self._losses(output, targets, lengths)
-        gradients = torch.autograd.grad(losses.sum(), [*copies.values(), self.interception.anchor], allow_unused=True)
-        for client, loss in enumerate(losses.tolist()):
-            self._loss_totals[client] += loss * lengths[client]
-        with torch.no_grad():
-            self._descend(
-                {slot: grad for slot, grad in zip(copies, gradients, strict=False) if grad is not None}, active
-            )
+        gradients = losses.gradients([*copies.values(), self.interception.anchor])
+        self._loss_totals[:active] += losses.values() * lengths
+        if copies:
+            self._descend({slot: own for slot, own in zip(copies, gradients, strict=False) if own is not None}, active)
 
-    def _forward(self, inputs: Any, *own: Tensor) -> Any:
+    def _forward(self, inputs: Any, own: dict[Slot, Tensor]) -> Any:
         """One client's forward pass, as vmap shows it."""
-        held = dict(zip((*self._copies, *self._buffers), own, strict=True)) | self.interception.stand_ins
-        with self._bench.replica.holding(held), self.interception:
+        with self._bench.replica.holding(own), self.interception:
             return self._bench.objective.forward(self._bench.replica.module, inputs)
 
-    def _losses(self, output: Any, targets: Sequence[Any], lengths: list[int]) -> Tensor:
+    def _losses(self, output: Any, targets: Sequence[Any], lengths: list[int]) -> Losses:
         objective, width = self._bench.objective, max(lengths)
         if isinstance(output, Tensor) and output.ndim > 1 and output.shape[1] == width:
-            return client_losses(objective, output.flatten(0, 1), targets, [width] * len(lengths), lengths)
+            return joined_losses(objective, output.flatten(0, 1), targets, [width] * len(lengths), lengths)
 
-        def own(client: int, leaf: Tensor) -> Tensor:
-            return leaf[client] if lengths[client] == width else leaf[client, : lengths[client]]
+        def own(client: int) -> Any:
+            rows = (client,) if lengths[client] == width else (client, slice(lengths[client]))
+            return map_leaves(lambda leaf: leaf[rows], output)
 
-        outputs = (map_leaves(lambda leaf, client=client: own(client, leaf), output) for client in range(len(lengths)))
-        return torch.stack([objective.loss(*pair) for pair in zip(outputs, targets, strict=True)])
+        return separate_losses(objective, [own(client) for client in range(len(lengths))], targets)
 
+    @torch.no_grad()
     def _descend(self, gradients: dict[Slot, Tensor], active: int) -> None:
         descent = self._bench.descent
         if descent.max_grad_norm:

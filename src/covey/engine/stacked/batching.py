@@ -1,0 +1,52 @@
+"""vmap from the inside: in and out of it without its per-call checks, which cost more than a dense layer's arithmetic.
+
+These calls are private to torch. Should they change, the probe fails and the run goes on with `sequential`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.core.tree import map_leaves
+
+
+def for_each_client(function: Callable[..., Any], clients: int, randomness: str, *trees: Any) -> Any:
+    """`torch.vmap(function)(*trees)`, where every tensor has the clients on its first axis."""
+    functorch = torch._C._functorch
+    torch._functorch.vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
+    level = functorch._vmap_increment_nesting(clients, randomness)
+    try:
+        result = function(*map_leaves(lambda leaf: functorch._add_batch_dim(leaf, 0, level), trees))
+        found = map_leaves(lambda leaf: _Unwrapped(leaf, level), result)
+    finally:
+        functorch._vmap_decrement_nesting()
+    return map_leaves(lambda leaf: leaf.clients_first(clients), found)
+
+
+def across_clients(function: Callable[..., Tensor], clients: int, *tensors: Tensor | None) -> Tensor:
+    """Inside `for_each_client`, call `function` on ordinary tensors with the clients on their first axis."""
+    functorch = torch._C._functorch
+    level = functorch.current_level()
+    found = [None if tensor is None else _Unwrapped(tensor, level) for tensor in tensors]
+    vmap = functorch.pop_dynamic_layer_stack()
+    try:
+        result = function(*(own and own.clients_first(clients) for own in found))
+    finally:
+        functorch.push_dynamic_layer_stack(vmap)
+    return functorch._add_batch_dim(result, 0, level)
+
+
+def is_per_client(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+class _Unwrapped:
+    def __init__(self, tensor: Tensor, level: int) -> None:
+        self._tensor, self._axis = torch._C._functorch._unwrap_batched(tensor, level)
+
+    def clients_first(self, clients: int) -> Tensor:
+        if self._axis is None:
+            return self._tensor.expand(clients, *self._tensor.shape)
+        return self._tensor.movedim(self._axis, 0) if self._axis else self._tensor

@@ -1,0 +1,51 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("COVEY_CACHE", str(tmp_path / "cache"))
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def warned(caplog):
+    """The warnings that Covey has logged so far."""
+    return lambda: [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.fixture
+def real_data():
+    folder = os.environ.get("COVEY_TEST_DATA")
+    if not folder:
+        pytest.skip("COVEY_TEST_DATA does not name a folder of real data")
+    return Path(folder)
+
+
+@pytest.fixture
+def covey_cli(monkeypatch, capsys):
+    """Runs the command line in this process, and returns its exit status, standard output and standard error."""
+    from covey.cli import main
+
+    logger = logging.getLogger("covey")
+
+    def call(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr("sys.argv", ["covey", *map(str, arguments)])
+            patch.setattr(logger, "handlers", [])
+            patch.setattr(logger, "propagate", True)
+            with pytest.raises(SystemExit) as ended:
+                main()
+        logger.setLevel(logging.NOTSET)
+        return ended.value.code, *capsys.readouterr()
+
+    return call

@@ -1,0 +1,154 @@
+"""The contract of federated data, over every way of making it."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+
+import covey
+from covey import data
+
+ROWS = torch.arange(50)
+PAIR = (ROWS[:, None].float(), ROWS % 5)
+GROUPS = {"007": slice(0, 1), "empty": slice(1, 1), 7: slice(1, 18), "b": slice(18, 50)}
+
+
+class Plain(Dataset):
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, row):
+        return PAIR[0][row], int(PAIR[1][row])
+
+
+def grouped(make):
+    return data.from_clients({client: make(PAIR[0][rows], PAIR[1][rows]) for client, rows in GROUPS.items()})
+
+
+SOURCES = {
+    "tensors": lambda: grouped(lambda x, y: (x, y)),
+    "numpy": lambda: grouped(lambda x, y: (x.numpy(), y.numpy())),
+    "datasets": lambda: grouped(TensorDataset),
+    "lists of items": lambda: grouped(lambda x, y: list(zip(x, y, strict=True))),
+    "partitioned pair": lambda: data.partition(PAIR, data.LogNormal(clients=4)),
+    "partitioned dataset": lambda: data.partition(Plain(), data.Dirichlet(alpha=1, clients=4)),
+    "partitioned subset": lambda: data.partition(Subset(Plain(), range(49, -1, -1)), data.Shards(clients=4)),
+    "mapped": lambda: data.partition((PAIR[0] + 1, PAIR[1]), data.IID(clients=3)).map(lambda b: (b[0] - 1, b[1])),
+    "subset": lambda: grouped(lambda x, y: (x, y)).subset(["b", 7, "007"]),
+}
+
+
+def rows_of(batches):
+    return [[int(row) for row in inputs] for inputs, _ in batches]
+
+
+@pytest.fixture(params=SOURCES)
+def source(request):
+    return SOURCES[request.param]()
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 100])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_batches_hold_each_example_once_with_its_label(source, batch_size, shuffle):
+    seen = []
+    for client, size in zip(source.client_ids, source.sizes, strict=True):
+        batches = list(source.batches(client, batch_size, shuffle=shuffle))
+        assert [len(targets) for _, targets in batches] == [
+            len(own) for own in torch.arange(size).split(batch_size) if size
+        ]
+        assert all(targets.equal(inputs[:, 0].long() % 5) for inputs, targets in batches)
+        seen += [row for batch in rows_of(batches) for row in batch]
+    assert sorted(seen) == list(range(50))
+    assert source.largest_label() == 4
+
+
+def test_shuffling_follows_the_seed(source):
+    client = source.client_ids[int(source.sizes.argmax())]
+    first, again, other = (rows_of(source.batches(client, 4, shuffle=True, seed=seed)) for seed in (1, 1, 2))
+    assert first == again != other
+    assert rows_of(source.batches(client, 4, shuffle=True, seed=1, limit=6)) == [first[0], first[1][:2]]
+
+
+def test_pooled_batches_run_across_clients(source):
+    batches = rows_of(source.pooled(8))
+    assert [len(batch) for batch in batches] == [8] * 6 + [2]
+    in_order = [row for client in source.client_ids for batch in rows_of(source.batches(client, 50)) for row in batch]
+    assert [row for batch in batches for row in batch] == in_order
+
+
+def test_changing_a_batch_does_not_change_the_data(source):
+    before = rows_of(source.pooled(50))
+    for inputs, _ in source.batches(source.client_ids[0], 50):
+        inputs.add_(1)
+    assert rows_of(source.pooled(50)) == before
+
+
+@pytest.mark.parametrize("client", ["nobody", 99, -1])
+def test_an_unknown_client_is_named(source, client):
+    with pytest.raises(covey.DataError, match=f"no client {client!r}"):
+        source.size(client)
+    with pytest.raises(covey.DataError, match=f"no client {client!r}"):
+        source.subset([client])
+
+
+def test_map_is_lazy_and_its_generator_is_keyed():
+    calls = []
+
+    def noisy(batch, generator):
+        calls.append(len(batch[1]))
+        return torch.randint(10**6, batch[1].shape, generator=generator), batch[1]
+
+    mapped = data.from_clients({0: PAIR}).map(noisy)
+    assert not calls
+    first, again, other = (rows_of(mapped.batches(0, 25, seed=seed)) for seed in (1, 1, 2))
+    assert first == again != other
+    assert first[0] != first[1]
+    assert calls == [25] * 6
+
+
+def test_text_waits_for_a_map():
+    texts = data.from_clients({0: (["a", "bcd"], [0, 1])}).map(lambda b: (torch.tensor(list(map(len, b[0]))), b[1]))
+    assert rows_of(texts.batches(0, 2)) == [[1, 3]]
+
+
+def test_collate_pads_each_batch():
+    items = [(torch.ones(length), 0) for length in (1, 2, 5, 3)]
+
+    def pad(batch):
+        return torch.nn.utils.rnn.pad_sequence([x for x, _ in batch], True), torch.tensor([y for _, y in batch])
+
+    assert [x.shape for x, _ in data.from_clients({0: items}, collate=pad).batches(0, 2)] == [(2, 2), (2, 5)]
+    with pytest.raises(covey.DataError, match="pass collate="):
+        next(data.from_clients({0: items}).batches(0, 2))
+
+
+def test_declared_targets_spare_reading_the_images():
+    class Pictures(Plain):
+        targets = PAIR[1].tolist()
+
+        def __getitem__(self, row):
+            raise AssertionError("an image was read")
+
+    assert data.partition(Pictures(), data.Shards(clients=5)).sizes.tolist() == [10] * 5
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: data.from_clients({}), "at least one client"),
+        (lambda: data.from_clients({1.5: PAIR}), "string or an integer"),
+        (
+            lambda: data.from_clients({"a": (PAIR[0], PAIR[1][:3])}),
+            r"Client 'a'.*one row per example.*\[50, 1\].*\[3\]",
+        ),
+        (lambda: data.from_clients({"a": ([[1], [1, 2]], [0, 1])}), "differ in shape"),
+        (lambda: data.from_clients({"a": DataLoader(Plain())}), r"Pass its \.dataset"),
+        (lambda: data.partition(PAIR[0], data.IID(clients=2)), "or a pair"),
+        (lambda: data.partition((PAIR[0], np.linspace(0, 1, 50)), data.Shards(clients=2)), "one class for each"),
+        (lambda: data.from_clients({0: PAIR}).subset([0, 0]), "2 times"),
+        (lambda: data.from_clients({0: PAIR}).subset([]), "at least one client"),
+    ],
+)
+def test_bad_data_is_explained(make, message):
+    with pytest.raises(covey.DataError, match=message):
+        make()

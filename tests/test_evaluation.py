@@ -1,0 +1,91 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import experiment, make_clients, normed, run
+from torch import nn
+
+import covey
+from covey import Evaluation
+
+CLIENTS = make_clients([1, 0, 10, 1000, 700], dtype=torch.float64)
+INPUTS, TARGETS = (torch.cat(column) for column in zip(*CLIENTS.values(), strict=True))
+
+
+def double():
+    return normed().double()
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 5000])
+@pytest.mark.parametrize(
+    "loss",
+    [F.cross_entropy, nn.CrossEntropyLoss(torch.tensor([1.0, 4.0, 0.5]).double()), nn.CrossEntropyLoss(ignore_index=1)],
+    ids=["plain", "class weights", "ignored class"],
+)
+def test_pooled_figures_are_exact_at_any_batch_size(batch_size, loss):
+    result = run(experiment(model=double, loss=loss, test=CLIENTS, evaluation=Evaluation(batch_size=batch_size)))
+    output = result.model(INPUTS)
+    counted = TARGETS != getattr(loss, "ignore_index", -100)  # noqa: SIM300
+    assert result.metrics["test_loss"] == pytest.approx(loss(output, TARGETS).item(), rel=1e-12)
+    assert result.metrics["test_accuracy"] == (output.argmax(1) == TARGETS)[counted].sum().item() / counted.sum().item()
+
+
+def test_the_mean_over_clients_is_a_separate_figure():
+    result = run(experiment(model=double, test=CLIENTS, evaluation=Evaluation(per_client=True)))
+    losses = [F.cross_entropy(result.model(x), y).item() for x, y in CLIENTS.values() if len(y)]
+    assert result.metrics["test_loss_client_mean"] == pytest.approx(sum(losses) / 4)
+    assert result.metrics["test_loss_client_mean"] != pytest.approx(result.metrics["test_loss"])
+
+
+def test_a_cap_takes_the_same_examples_each_time_from_all_clients():
+    seen = []
+
+    def spy(output, target):
+        seen.extend(target.tolist())
+        return target
+
+    numbered = {client: (torch.zeros(500, 6), torch.arange(500) + 500 * client) for client in range(4)}
+    trial = experiment(
+        test=numbered,
+        loss=lambda output, target: output.mean(),
+        metrics=[spy],
+        evaluation=Evaluation(every=1, examples=100),
+    )
+    run(trial, 2)
+    first, second = seen[-200:-100], seen[-100:]
+    assert len(seen) < 210
+    assert first == second
+    assert len(set(first)) == 100
+    assert {number // 500 for number in first} == {0, 1, 2, 3}
+
+
+def test_when_and_on_what():
+    held_out = make_clients([9])[0]
+    trial = experiment(test=held_out, validation=held_out, evaluation=Evaluation(every=2))
+    history = run(trial, 5).history
+    assert [line["round"] for line in history if {"test_loss", "validation_loss"} <= line.keys()] == [2, 4, 5]
+    metrics = run(trial.replace(evaluation=Evaluation(on="train"))).metrics
+    assert "test_loss" not in metrics
+    assert metrics["train_pooled_loss"] != metrics["train_loss"] == history[0]["train_loss"]
+
+
+def test_the_users_metric_is_pooled():
+    trial = experiment(model=double, test=CLIENTS, metrics={"top": lambda output, target: output.max(1).values})
+    model = trial.initial_model().eval()
+    figures = trial.evaluate(model)
+    assert figures.keys() == {"test_loss", "test_accuracy", "test_top"}
+    assert figures["test_top"] == pytest.approx(model(INPUTS).max(1).values.mean().item())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"metrics": {"mean": lambda output, target: output.mean()}}, "one value per example"),
+        ({"metrics": {"broken": lambda output: output}}, "metric 'broken' cannot take"),
+        ({"metrics": [lambda output, target: target]}, "needs a name"),
+        ({"metrics": {"loss": F.cross_entropy}}, "is taken"),
+        ({"evaluation": Evaluation(on=["validation"])}, "no validation data"),
+    ],
+)
+def test_bad_evaluation_settings_are_refused_before_round_one(settings, message):
+    with pytest.raises(covey.CoveyError, match=message):
+        experiment(test=CLIENTS, **settings).explain()

@@ -1,0 +1,180 @@
+"""One contract for all parts of a kind. A new built-in part is picked up by itself."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import experiment, make_clients, mlp, run
+
+import covey
+from covey import aggregate, client, optim, sample
+from covey.config.kinds import PARTITIONERS, PARTS
+from covey.core import BUFFERS, DELTA, Key, Layout, ServerContext, Update
+from covey.core.part import describe
+from covey.core.update import merged
+from covey.engine.plan import EnginePlan
+from covey.kernels.products import outer_sum, project
+
+
+def descend(model, batches, context):
+    for inputs, targets in batches:
+        gradients = torch.autograd.grad(context.loss(model(inputs), targets), context.parameters)
+        with torch.no_grad():
+            torch._foreach_sub_(context.parameters, gradients, alpha=0.1)
+
+
+def column_median(matrix):
+    return matrix.median(0).values
+
+
+SETTINGS = {
+    client.LocalSGD: {"lr": 0.1},
+    client.Custom: {"function": descend},
+    aggregate.Custom: {"function": column_median},
+    sample.Uniform: {"cohort": 3},
+    optim.SGD: {"lr": 0.5, "momentum": 0.9},
+    covey.data.Dirichlet: {"clients": 2, "alpha": 1.0},
+    **{kind: {"clients": 2} for kind in (covey.data.IID, covey.data.Shards, covey.data.LogNormal)},
+}
+
+
+def every(*families):
+    parts = [kind(**SETTINGS.get(kind, {})) for family in families for kind in family.kinds.values()]
+    return pytest.mark.parametrize("part", parts, ids=lambda part: part.kind)
+
+
+def context_for(parameters):
+    return ServerContext(1, Key(0), Layout(mlp()), parameters)
+
+
+@every(*PARTS.values(), PARTITIONERS)
+def test_a_part_is_a_frozen_keyword_only_record(part):
+    kind = type(part)
+    assert kind.__doc__
+    assert pickle.loads(pickle.dumps(part)) == part == part.replace()
+    assert json.loads(json.dumps(describe(part)))["kind"] == part.kind
+    with pytest.raises(ValueError, match="frozen"):
+        part.anything = 1
+    with pytest.raises(TypeError):
+        kind(1)
+    with pytest.raises(covey.SettingsError, match=f"{kind.__name__} has no setting 'nonsense'"):
+        part.replace(nonsense=1)
+
+
+@every(PARTS["sampler"])
+def test_a_sampler_depends_on_its_key_alone_and_is_fair(part):
+    cohorts = [list(part.sample(10, Key(0).fold(round))) for round in range(2000)]
+    assert cohorts[7] == list(part.sample(10, Key(0).fold(7)))
+    assert all(len(set(cohort)) == len(cohort) for cohort in cohorts)
+    shares = torch.tensor([position for cohort in cohorts for position in cohort]).bincount() / 2000
+    assert shares.tolist() == pytest.approx([part.cohort_size(10) / 10] * 10, abs=0.04)
+
+
+@every(PARTS["aggregator"])
+def test_an_aggregator_keeps_a_consensus_and_its_inputs(part):
+    vector, buffers = torch.randn(5), torch.randn(2).double()
+    updates = [Update((index,), index + 1.0, {DELTA: vector.clone(), BUFFERS: buffers.clone()}) for index in range(7)]
+    total, _ = part.aggregate(iter(updates), part.init(vector), context_for(vector))
+    torch.testing.assert_close(total.mean(), {DELTA: vector, BUFFERS: buffers})
+    assert all(update.tensors[DELTA].equal(vector) for update in updates)
+    torch.testing.assert_close(part(vector.repeat(7, 1)), vector)
+
+
+@every(PARTS["aggregator"])
+def test_only_a_linear_aggregator_says_that_it_is(part):
+    updates = [Update((index,), index + 1.0, {DELTA: torch.randn(5), BUFFERS: torch.zeros(0)}) for index in range(7)]
+    whole, in_blocks = (
+        part.aggregate(stream, part.init(torch.zeros(5)), context_for(torch.zeros(5)))[0].mean()[DELTA]
+        for stream in (updates, merged(updates[:3]) + merged(updates[3:]))
+    )
+    assert torch.allclose(whole, in_blocks, atol=1e-6) == part.linear
+
+
+@every(PARTS["server"])
+def test_a_server_optimiser_descends_and_changes_no_argument(part):
+    parameters, gradient = torch.zeros(3), torch.tensor([1.0, -1.0, 0.0])
+    state = part.init(parameters)
+    before = copy.deepcopy((parameters, gradient, state))
+    stepped, _ = part.step(gradient, state, context_for(parameters))
+    assert stepped.sign().tolist() == [-1, 1, 0]
+    torch.testing.assert_close((parameters, gradient, state), before)
+
+
+@every(PARTS["client"])
+def test_a_client_rule_lowers_the_loss(part):
+    trial = experiment(client=part, server=optim.SGD(lr=0.5))
+    before, after = (
+        trial.evaluate(model)["train_pooled_loss"] for model in (trial.initial_model(), run(trial, 5).model)
+    )
+    assert after < before - 0.01
+
+
+@every(PARTS["model"])
+def test_a_model_takes_its_sizes_from_the_data(part):
+    trial = experiment(model=part, data=make_clients([30], (3, 9, 7), classes=4), test=(torch.ones(1, 3, 9, 7), [5]))
+    assert trial.initial_model()(torch.ones(2, 3, 9, 7)).shape == (2, 6)
+
+
+def test_the_mean_by_hand():
+    updates = [Update((0,), 1, {DELTA: torch.tensor([0.0, 4.0])}), Update((1,), 3, {DELTA: torch.tensor([8.0, 0.0])})]
+    total, _ = aggregate.Mean().aggregate(updates, {}, context_for(torch.zeros(2)))
+    assert (total.tensors[DELTA].tolist(), total.weight) == ([24, 4], 4)
+
+
+def test_three_steps_of_server_momentum_by_hand():
+    part, parameters, visited = optim.SGD(lr=0.5, momentum=0.5), torch.tensor([10.0]), []
+    state = part.init(parameters)
+    for gradient in (4.0, 2.0, -6.0):  # the momentum is 4, 4, -4
+        parameters, state = part.step(torch.tensor([gradient]), state, context_for(parameters))
+        visited.append(parameters.item())
+    assert visited == [8, 6, 8]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "needs a value for 'lr'"),
+        ({"lrr": 0.1}, "no setting 'lrr'. Did you mean 'lr'"),
+        ({"lr": "0.1"}, "lr should be a number, but is '0.1'"),
+        ({"lr": float("nan")}, "lr should be a finite number"),
+        ({"lr": -1}, "lr should be greater than 0, but is -1"),
+        ({"lr": 1, "batch_size": True}, "batch_size should be a number"),
+        ({"lr": 1, "batch_size": 2.5}, "batch_size should be a valid integer"),
+        ({"lr": 1, "epochs": 1, "steps": 1}, "epochs or steps, not both"),
+        ({"lr": 1, "optimizer": "adm"}, "Did you mean 'adam'"),
+        ({"lr": 1, "optimizer": "adam", "momentum": 0.9}, "Adam has no setting 'momentum'"),
+        ({"lr": 1, "options": {"nesterov": True}}, "options are for a torch optimiser"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, message):
+    with pytest.raises(covey.SettingsError, match=message):
+        client.LocalSGD(**settings)
+
+
+@given(sizes=st.lists(st.integers(0, 1000), max_size=60), block=st.integers(1, 30))
+def test_blocks_hold_each_client_once_with_the_largest_first(sizes, block):
+    blocks = EnginePlan(block, "").blocks(range(len(sizes)), sizes)
+    assert all(0 < len(clients) <= block for clients in blocks)
+    flat = [client for clients in blocks for client in clients]
+    assert sorted(flat) == list(range(len(sizes)))
+    assert [sizes[client] for client in flat] == sorted(sizes, reverse=True)
+
+
+def test_equal_clients_fill_their_blocks_and_a_giant_is_alone():
+    assert list(map(len, EnginePlan(25, "").blocks(range(60), [7] * 60))) == [25, 25, 10]
+    assert EnginePlan(2, "").blocks("abcd", [1, 100, 1, 1]) == [["b"], ["a", "c"], ["d"]]
+
+
+@given(rows=st.integers(0, 300), inputs=st.sampled_from([3, 300]), outputs=st.sampled_from([1, 200]))
+def test_product_kernels_match_float64(rows, inputs, outputs):
+    left, right, matrix = torch.randn(rows, inputs), torch.randn(rows, outputs), torch.randn(outputs, inputs)
+    for found, expected in (
+        (project(left[None], matrix.T)[0], left.double() @ matrix.double().T),
+        (project(right, matrix), right.double() @ matrix.double()),
+        (outer_sum(right, left), right.double().T @ left.double()),
+    ):
+        torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=1e-3)

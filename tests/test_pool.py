@@ -1,0 +1,133 @@
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import bits, experiment, make_clients, run
+
+import covey
+from covey import models
+from covey.runtime.executor import InProcess
+from covey.runtime.mailbox import Mailbox
+from covey.runtime.pool import Pool
+from covey.runtime.resources import plan_resources
+
+
+def setup():
+    def work(shared, task):
+        if task == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if task == "raise":
+            raise covey.DataError("as raised")
+        time.sleep(0.2 if task == 0 else 0.001)
+        return shared * task
+
+    return work
+
+
+@pytest.fixture(scope="module", params=[InProcess, lambda: Pool(2)], ids=["in process", "pool"])
+def executor(request):
+    executor = request.param()
+    executor.start(setup)
+    yield executor
+    executor.close()
+
+
+class TestEveryExecutor:
+    def test_results_come_in_order_and_few_are_held(self, executor):
+        taken = []
+        results = executor.map(torch.ones(3), (taken.append(task) or task for task in range(40)))
+        first = next(results)
+        assert len(taken) <= 7
+        assert [int(result[0]) for result in (first, *results)] == list(range(40))
+
+    def test_an_abandoned_map_does_not_leak_into_the_next(self, executor):
+        next(executor.map(torch.ones(3), range(1, 9)))
+        assert [int(result[0]) for result in executor.map(torch.full([2], 10), range(1, 5))] == [10, 20, 30, 40]
+        assert list(executor.map(None, [])) == []
+
+    def test_an_error_arrives_as_itself(self, executor):
+        with pytest.raises(covey.DataError, match="as raised"):
+            list(executor.map(1, [1, "raise", 2]))
+
+
+def test_a_dead_worker_is_reported_and_nothing_is_left_open():
+    pool, open_before = Pool(2), None
+    for _ in range(2):  # loky's trackers start with the first pool, and stay
+        open_before = psutil.Process().num_fds()
+        pool.start(setup)
+        workers = pool.pids
+        with pytest.raises(covey.RunError, match="ended by SIGKILL"):
+            list(pool.map(1, [1, "die", 2]))
+        pool.close()
+    assert not any(map(psutil.pid_exists, workers))
+    assert psutil.Process().num_fds() == open_before
+
+
+def test_a_clients_exception_crosses_with_its_id_and_traceback():
+    def train(model, batches, context):
+        return {"ratio": 1 / (context.client - 2)}
+
+    with pytest.raises(covey.ClientError, match=r"(?s)client 2 failed.*test_pool.py.*in train.*ZeroDivisionError"):
+        run(experiment(client=train), workers=2)
+
+
+def test_wide_layers_give_the_same_bits_in_a_pool():
+    trial = experiment(model=models.CNN(), data=make_clients([23, 20, 20, 9, 14, 11, 5, 8], (1, 16, 16)))
+    assert bits(run(trial, 2, workers=2, block=4).model) == bits(run(trial, 2, block=4).model)
+
+
+def test_what_cannot_be_sent_is_explained():
+    lock = threading.Lock()
+    with pytest.raises(covey.SettingsError, match=r"cannot be sent to worker processes.*lock"):
+        run(experiment(client=lambda model, batches, context: lock and None), workers=2)
+
+
+def test_an_executor_of_your_own():
+    class Counting(InProcess):
+        maps = 0
+
+        def map(self, shared, tasks):
+            self.maps += 1
+            return super().map(shared, tasks)
+
+    executor = Counting()
+    assert bits(run(experiment(), 3, executor=executor).model) == bits(run(experiment(), 3).model)
+    assert executor.maps == 3
+
+
+@given(
+    shape=st.lists(st.integers(0, 4), max_size=3),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64]),
+    mapped=st.booleans(),
+)
+def test_tensors_pass_through_a_mailbox(shape, dtype, mapped):
+    tensor = (3 * torch.randn(shape)).to(dtype).permute(list(range(len(shape)))[::-1])
+    box = Mailbox.create()
+    letter = box.put({"twice": [tensor, tensor], "array": np.arange(5000.0), "sliced": torch.arange(9)[1::2]})
+    found = (box.view if mapped else box.get)(letter)
+    box.close()
+    assert len(letter.pickled) < 1000
+    assert found["twice"][0] is found["twice"][1]
+    torch.testing.assert_close(found["twice"][0], tensor, rtol=0, atol=0)
+    assert found["twice"][0].data_ptr() % 64 == 0
+    assert (found["array"][-1], found["sliced"].tolist()) == (4999, [1, 3, 5, 7])
+
+
+@pytest.mark.parametrize(
+    ("asked", "blocks", "workers"),
+    [({"workers": 8}, 3, 3), ({"threads": 6, "threads_per_worker": 2}, 9, 3), ({"threads": 1}, 9, 1), ({}, 1, 1)],
+)
+def test_worker_counts(asked, blocks, workers):
+    assert plan_resources(covey.Resources(**asked), blocks).workers == workers
+
+
+def test_more_workers_than_threads_are_refused():
+    with pytest.raises(covey.SettingsError, match="exceed threads=2"):
+        plan_resources(covey.Resources(threads=2, workers=3), 9)
