@@ -30,8 +30,8 @@ class Contender:
 
     @property
     def runs_once(self) -> bool:
-        """Flower takes long, and its distance from the rest is far more than the drift."""
-        return self.framework == "flower"
+        """The repeats go to the close race, Covey against pfl under torchrun. The rest are slow and far behind."""
+        return not (self.torchrun or self.name == "covey")
 
     def command(self, python: str, job: Job) -> list[str]:
         torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={self.workers}", "--master-addr=127.0.0.1"]

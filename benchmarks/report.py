@@ -10,7 +10,7 @@ from benchmarks.race import Entry, Race
 COLUMNS = [
     "Round, ms",
     "Range over repeats, ms",
-    "Time / pfl's best",
+    "Speed against pfl's best",
     "Launch to end of round 1, s",
     "Peak memory, MiB",
     "Test accuracy",
@@ -43,7 +43,7 @@ def _cells(entry: Entry, best_pfl: float | None) -> list[str]:
     return [
         f"{median(times):,.0f}",
         f"{min(times):,.0f} to {max(times):,.0f}" if len(times) > 1 else "one run",
-        f"{median(times) / best_pfl:.2f}" if best_pfl else "",
+        f"{best_pfl / median(times):.2f}x" if best_pfl else "",
         f"{median(trial.first_round_seconds for trial in entry.trials):.1f}",
         f"{median(trial.peak_bytes for trial in entry.trials) / 2**20:,.0f}",
         f"{entry.accuracy:.4f}",

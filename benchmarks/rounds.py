@@ -23,8 +23,8 @@ def parse_options() -> Namespace:
     add = parser.add_argument
     add("experiments", nargs="*", type=Path, default=WORKLOADS, help="experiment files (default: the three workloads)")
     add("--peers", type=Path, default=Path(".venv-peers/bin/python"), help="the peers' Python (default: %(default)s)")
-    add("--rounds", type=int, help="rounds per run (default: a tenth of the file's, and at least 6)")
-    add("--repeats", type=int, default=3, help="runs per contender; Flower runs once (default: %(default)s)")
+    add("--rounds", type=int, help="rounds per run (default: half of the file's, and at least 6)")
+    add("--repeats", type=int, default=3, help="runs of Covey and of pfl under torchrun (default: %(default)s)")
     add("--only", type=lambda names: names.split(","), default=NAMES, help=f"some of {','.join(NAMES)}")
     add("--timeout", type=float, default=600, help="seconds allowed for each run (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="also write every timing here")
@@ -51,7 +51,7 @@ def parse_options() -> Namespace:
 
 
 def default_rounds(experiment: Path) -> int:
-    return max(6, int(tomllib.loads(experiment.read_text()).get("rounds", 0)) // 10)
+    return max(6, int(tomllib.loads(experiment.read_text()).get("rounds", 0)) // 2)
 
 
 def main() -> int:

@@ -37,8 +37,11 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
     return product
 
 
+def rounded_up(rows: int) -> int:
+    """One of four sizes per doubling, since oneDNN keeps half a megabyte of code for each shape."""
+    return rows + -rows % (1 << max(rows.bit_length() - 3, 0))
+
+
 def _padded(rows: Tensor) -> Tensor:
-    """Zero rows up to one of four sizes per doubling, since oneDNN keeps half a megabyte of code for each shape."""
-    step = 1 << max(len(rows).bit_length() - 3, 0)
-    missing = -len(rows) % step
+    missing = rounded_up(rows.shape[0]) - rows.shape[0]
     return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])]) if missing else rows

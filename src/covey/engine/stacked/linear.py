@@ -9,10 +9,11 @@ Clients finish at different steps, and those still at work are always the first 
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from covey.kernels.products import outer_sum, project
+from covey.kernels.products import outer_sum, project, rounded_up
 
 
 def most_rows(shape: tuple[int, ...]) -> int:
@@ -85,8 +86,14 @@ class Weight:
 
     def weighted_delta(self, shares: Tensor) -> Tensor:
         """The weighted sum of all clients' x - x_local, which for the factored ones is a single product."""
-        scale = (shares * self._lr).repeat_interleave(torch.tensor(self._rows))
-        delta = outer_sum(self._joined(self._gradients) * scale[:, None], self._joined(self._inputs))
+        owners, offsets = np.nonzero(np.arange(self._inputs.shape[1]) < np.array(self._rows)[:, None])
+        # Repeating a row, with no share, up to a size that the kernel likes spares it a copy.
+        spare = rounded_up(len(owners)) - len(owners)
+        used = owners * self._inputs.shape[1] + offsets
+        rows = torch.from_numpy(np.concatenate([used, used[:1].repeat(spare)]))
+        scale = torch.cat([shares[owners] * self._lr, shares.new_zeros(spare)])
+        gradients, inputs = (factor.flatten(0, 1).index_select(0, rows) for factor in (self._gradients, self._inputs))
+        delta = outer_sum(gradients.mul_(scale[:, None]), inputs)
         if whole := len(self._matrices):
             delta += torch.tensordot(shares[:whole], self._shared - self._matrices, dims=1)
         return delta
@@ -97,11 +104,6 @@ class Weight:
         if rows:
             product.baddbmm_(torch.bmm(vectors, near[:clients, :rows].mT), far[:clients, :rows], alpha=-self._lr)
         return product
-
-    def _joined(self, factor: Tensor) -> Tensor:
-        if set(self._rows) == {factor.shape[1]}:
-            return factor.flatten(0, 1)
-        return torch.cat([own[:rows] for own, rows in zip(factor, self._rows, strict=True)])
 
 
 def _grown(factor: Tensor, kept: int, capacity: int) -> Tensor:

@@ -164,9 +164,8 @@ def _copies(tensor: Tensor, clients: int) -> Tensor:
 
 
 def _padded_stack(leaves: Sequence[Tensor], lengths: list[int], width: int) -> Tensor:
-    return torch.stack(
-        [
-            leaf if length == width else torch.cat([leaf, leaf[:1].expand(width - length, *leaf.shape[1:])])
-            for leaf, length in zip(leaves, lengths, strict=True)
-        ]
-    )
+    if min(lengths) == width:
+        return torch.stack(list(leaves))
+    rows, ends = np.arange(width), np.array(lengths)[:, None]
+    index = torch.from_numpy((ends.cumsum(0) - ends + np.where(rows < ends, rows, 0)).ravel())
+    return torch.cat(list(leaves)).index_select(0, index).view(len(lengths), width, *leaves[0].shape[1:])

@@ -1,0 +1,71 @@
+"""The manual's examples run, as a user would run them."""
+
+import re
+import shlex
+
+import pytest
+from support import ROOT, finish, run, start_python
+
+import covey
+from covey.config.kinds import PARTITIONERS, PARTS
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
+
+
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+    )
+
+
+@pages_with("python")
+def test_python_examples_run_as_a_script_without_a_guard(page, tmp_path):
+    (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
+    output, errors = finish(start_python("example.py", cwd=tmp_path))
+    assert output
+    assert "Warning" not in errors
+
+
+@pages_with("toml")
+def test_toml_examples_train(page, tmp_path):
+    for text in blocks(page, "toml"):
+        (tmp_path / "example.toml").write_text(text)
+        assert run(covey.load(tmp_path / "example.toml").experiment, 2).metrics["train_loss"] > 0
+
+
+@pytest.mark.parametrize(
+    "command",
+    [line for page in PAGES for text in blocks(page, "sh") for line in text.splitlines() if line.startswith("covey ")],
+)
+def test_commands_succeed(command, covey_cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert covey_cli(*shlex.split(command, comments=True)[1:], "--workers", 1)[0] == 0
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/**/*.toml")), ids=lambda path: path.name)
+def test_example_files_learn(path):
+    file = covey.load(path)
+    history = run(file.experiment, file.rounds).history
+    assert history[-1]["train_loss"] < history[0]["train_loss"] / 4
+
+
+def test_every_kind_and_setting_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    parts = [part for family in (*PARTS.values(), PARTITIONERS) for part in family.kinds.values()]
+    names = {
+        name
+        for part in (*parts, covey.Experiment, covey.Evaluation, covey.Resources)
+        for name in (part.__name__, *part.model_fields)
+    }
+    assert not [name for name in names if not re.search(rf"[`(. ]{name}[`(),=]", manual)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", text)
