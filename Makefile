@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test bench bench-data
 
 demo: .venv/installed
 	$(BIN)/covey demo
@@ -18,14 +18,17 @@ bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -c "from covey import data; data.fashion_mnist('train'); data.fashion_mnist('test')"
 	scripts/loopback-only $(BIN)/python -m benchmarks.rounds --peers .venv-peers/bin/python $(ARGS)
 
+bench-data: .venv/installed
+	$(BIN)/python -m benchmarks.data $(ARGS)
+
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Covey needs Python 3.11 or newer: make PYTHON=python3.12')"
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(BIN)/pip install -q -c constraints.txt -e ".[formats]"
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[formats,dev]"
 	touch $@
 
 .venv-peers/installed: benchmarks/peers.txt

@@ -52,7 +52,7 @@ def export(path: Path, folder: Path, rounds: int) -> None:
     write_weights(model, folder / "initial.safetensors")
     train = (batch for client in positions for batch in data.batches(client, READ_BATCH))
     write_examples(train, folder / "train.safetensors")
-    write_examples(experiment.test.pooled(READ_BATCH), folder / "test.safetensors")
+    write_examples(experiment.test.pooled(READ_BATCH, shuffle=False), folder / "test.safetensors")
 
 
 if __name__ == "__main__":

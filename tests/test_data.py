@@ -1,12 +1,19 @@
 """The contract of federated data, over every way of making it."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import covey
 from covey import data
+from covey.core import Key
+from covey.data.order import Order
 
 ROWS = torch.arange(50)
 PAIR = (ROWS[:, None].float(), ROWS % 5)
@@ -25,6 +32,15 @@ def grouped(make):
     return data.from_clients({client: make(PAIR[0][rows], PAIR[1][rows]) for client, rows in GROUPS.items()})
 
 
+def stored():
+    clients = {client: {"x": PAIR[0][rows], "y": PAIR[1][rows]} for client, rows in GROUPS.items()}
+    return data.write(Path(os.environ["COVEY_CACHE"]).with_name("store"), clients)
+
+
+def paired(batch):
+    return batch["x"], batch["y"]
+
+
 SOURCES = {
     "tensors": lambda: grouped(lambda x, y: (x, y)),
     "numpy": lambda: grouped(lambda x, y: (x.numpy(), y.numpy())),
@@ -34,6 +50,10 @@ SOURCES = {
     "partitioned dataset": lambda: data.partition(Plain(), data.Dirichlet(alpha=1, clients=4)),
     "partitioned subset": lambda: data.partition(Subset(Plain(), range(49, -1, -1)), data.Shards(clients=4)),
     "mapped": lambda: data.partition((PAIR[0] + 1, PAIR[1]), data.IID(clients=3)).map(lambda b: (b[0] - 1, b[1])),
+    "store": lambda: stored().map(paired),
+    "subset of a store": lambda: stored().subset(["b", 7, "007"]).map(paired),
+    "subset of a mapped store": lambda: stored().map(paired).subset([7, "b", "007"]),
+    "partitioned store": lambda: data.partition(stored(), data.Shards(clients=4), labels="y").map(paired),
     "subset": lambda: grouped(lambda x, y: (x, y)).subset(["b", 7, "007"]),
 }
 
@@ -43,7 +63,11 @@ def rows_of(batches):
 
 
 @pytest.fixture(params=SOURCES)
-def source(request):
+def source(request, monkeypatch):
+    """Pages of a few rows and a buffer of a dozen, so that these 50 rows stream as millions would."""
+    monkeypatch.setattr("covey.data.store.writer.RUN_BYTES", 40)
+    monkeypatch.setattr("covey.data.columnar.RUN_BYTES", 400)
+    monkeypatch.setattr("covey.data.columnar.WINDOW_BYTES", 1400)
     return SOURCES[request.param]()
 
 
@@ -66,14 +90,43 @@ def test_shuffling_follows_the_seed(source):
     client = source.client_ids[int(source.sizes.argmax())]
     first, again, other = (rows_of(source.batches(client, 4, shuffle=True, seed=seed)) for seed in (1, 1, 2))
     assert first == again != other
-    assert rows_of(source.batches(client, 4, shuffle=True, seed=1, limit=6)) == [first[0], first[1][:2]]
+    limited = rows_of(source.batches(client, 4, shuffle=True, seed=1, limit=6))
+    assert [len(set(batch)) for batch in (*limited, limited[0] + limited[1])] == [4, 2, 6]
 
 
 def test_pooled_batches_run_across_clients(source):
-    batches = rows_of(source.pooled(8))
+    batches = rows_of(source.pooled(8, shuffle=False))
     assert [len(batch) for batch in batches] == [8] * 6 + [2]
     in_order = [row for client in source.client_ids for batch in rows_of(source.batches(client, 50)) for row in batch]
     assert [row for batch in batches for row in batch] == in_order
+
+
+def test_a_shuffled_pooled_pass_holds_each_example_once_and_follows_the_seed(source):
+    first, again, other = (rows_of(source.pooled(8, seed=seed)) for seed in (1, 1, 2))
+    assert first == again != other
+    assert [len(batch) for batch in first] == [8] * 6 + [2]
+    assert sorted(row for batch in first for row in batch) == list(range(50))
+    assert all(targets.equal(inputs[:, 0].long() % 5) for inputs, targets in source.pooled(8))
+
+
+@pytest.mark.parametrize("by", ["examples", "clients"])
+def test_holding_out_parts_the_examples(source, by):
+    kept, held = (
+        {row for batch in rows_of(own.pooled(8)) for row in batch} for own in data.hold_out(source, 0.45, by=by)
+    )
+    assert (kept | held, kept & held) == (set(range(50)), set())
+    assert by == "clients" or 21 <= len(held) <= 24
+
+
+@given(runs=st.lists(st.integers(1, 9), min_size=1, max_size=9), window=st.integers(1, 20), cut=st.integers(0, 200))
+def test_a_stream_resumes_anywhere_and_each_pass_is_whole(runs, window, cut):
+    def rows(start, stop):
+        order = Order(np.cumsum([5, *runs]), window, Key(1))
+        return [row for own, picks in order.loads(start, stop) for row in own[picks].tolist()]
+
+    total, whole = sum(runs), rows(0, 200)
+    assert rows(0, cut) + rows(cut, 200) == whole
+    assert sorted(whole[:total]) == sorted(whole[total : 2 * total]) == list(range(5, 5 + total))
 
 
 def test_changing_a_batch_does_not_change_the_data(source):
@@ -118,6 +171,8 @@ def test_collate_pads_each_batch():
         return torch.nn.utils.rnn.pad_sequence([x for x, _ in batch], True), torch.tensor([y for _, y in batch])
 
     assert [x.shape for x, _ in data.from_clients({0: items}, collate=pad).batches(0, 2)] == [(2, 2), (2, 5)]
+    pooled = data.from_clients({0: items[:1], 1: items[1:]}, collate=pad).pooled(2, shuffle=False)
+    assert [x.shape for x, _ in pooled] == [(2, 2), (2, 5)]
     with pytest.raises(covey.DataError, match="pass collate="):
         next(data.from_clients({0: items}).batches(0, 2))
 

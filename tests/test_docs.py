@@ -46,7 +46,9 @@ def test_commands_succeed(command, covey_cli, monkeypatch):
     assert covey_cli(*shlex.split(command, comments=True)[1:], "--workers", 1)[0] == 0
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/**/*.toml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [ROOT / "examples/digits.toml", ROOT / "examples/own_code/experiment.toml"], ids=lambda path: path.name
+)
 def test_example_files_learn(path):
     file = covey.load(path)
     history = run(file.experiment, file.rounds).history

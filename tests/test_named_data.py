@@ -1,11 +1,5 @@
-import dataclasses
 import gzip
-import hashlib
-import http.server
 import struct
-import threading
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +10,6 @@ from hypothesis.extra import numpy as arrays
 
 import covey
 from covey import data
-from covey.data import named
 from covey.data.formats.idx import read_idx
 
 CODES = {"uint8": 0x08, "int8": 0x09, "int16": 0x0B, "int32": 0x0C, "float32": 0x0D, "float64": 0x0E}
@@ -77,41 +70,6 @@ def test_labels_must_match_the_images(tmp_path):
         (tmp_path / name).write_bytes(idx(array))
     with pytest.raises(covey.DataError, match="one label for each"):
         data.mnist("test", tmp_path)
-
-
-@pytest.fixture
-def served(tmp_path, monkeypatch):
-    """The folder behind a local server that stands in for MNIST's home."""
-    folder = tmp_path / "served"
-    folder.mkdir()
-    contents = dict(zip(NAMES, (gzip.compress(idx(IMAGES)), gzip.compress(idx(LABELS))), strict=True))
-    for name, content in contents.items():
-        (folder / f"{name}.gz").write_bytes(content)
-    server = http.server.HTTPServer(("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=folder))
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(
-        named, "_MNIST", dataclasses.replace(named._MNIST, url=f"http://127.0.0.1:{server.server_port}/", sha256=hashes)
-    )
-    yield folder
-    server.shutdown()
-    server.server_close()
-
-
-def test_a_download_is_cached(served):
-    assert_is_the_sample(data.mnist("test"))
-    for file in served.iterdir():
-        file.unlink()
-    assert_is_the_sample(data.mnist("test"))
-
-
-@pytest.mark.parametrize(("spoil", "message"), [(Path.unlink, "404"), (lambda file: file.write_bytes(b"x"), "SHA-256")])
-def test_a_failed_download_leaves_nothing(served, tmp_path, spoil, message):
-    spoil(served / f"{NAMES[0]}.gz")
-    with pytest.raises(covey.DataError, match=message):
-        data.mnist("test")
-    assert not list((tmp_path / "cache/mnist").iterdir())
 
 
 def test_real_mnist(real_data):

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from covey import aggregate, optim, sample
 from covey import client as client_rules
 from covey.core import Aggregator, Architecture, ClientId, ClientRule, Key, Record, Sampler, ServerOptimizer
-from covey.core.part import Function, Natural, OneOrSeveral
+from covey.core.part import Count, Function, Natural, OneOrSeveral
 from covey.core.references import loss_named, name_of
 from covey.core.tree import outline
 from covey.core.types import Loss, Metric, Split
 from covey.data import FederatedData
 from covey.data.clients import as_federated
+from covey.data.views import Stream
 from covey.engine.blueprint import draft
 from covey.engine.evaluation import Evaluation
 from covey.engine.job import Job
@@ -78,6 +79,9 @@ class Experiment(Record):
     frozen: Annotated[tuple[str, ...], OneOrSeveral] = ()
     """Patterns of the tensors that never change, besides the parameters that need no gradient."""
 
+    pooled: Count | None = None
+    """Train on this many examples of the pooled data in each round, and not on clients. `centralized` sets it."""
+
     _source: dict[str, Any] | None = PrivateAttr(None)
 
     if TYPE_CHECKING:  # the arguments are wider than the fields that they become
@@ -99,6 +103,7 @@ class Experiment(Record):
             weights: Saved | None = ...,
             local: Sequence[str] = ...,
             frozen: Sequence[str] = ...,
+            pooled: int | None = ...,
             seed: int = ...,
         ) -> None: ...
 
@@ -140,9 +145,26 @@ class Experiment(Record):
         executor.start(functools.partial(Worker, prepared.job, EnginePlan(block=1, reason="it only evaluates")))
         return prepared.evaluate(executor, prepared.weights)
 
+    def centralized(self) -> Self:
+        """The baseline with no federation: the same model, trained on pass after pass over the pooled data.
+
+        A round takes as many examples as a federated one does on average. The client's optimiser runs on from round to
+        round; for `Gradient`, which has none, the server's does.
+        """
+        if self.pooled:
+            return self
+        cohort = self.sampler.cohort_size(len(self.data.client_ids))
+        rule, examples = self.client.centralized(cohort, float(self.data.sizes.mean()))
+        server = self.server if isinstance(rule, client_rules.Gradient) else optim.SGD()
+        baseline = self.replace(
+            pooled=examples, client=rule, server=server, sampler=sample.All(), aggregator=aggregate.Mean(), local=()
+        )
+        baseline._source = self._source
+        return baseline
+
     def cohort(self, round: int) -> list[ClientId]:
         """The clients of that round. Rounds count from 1."""
-        return self._server().cohort(self.data, Key(self.seed), round)
+        return self._server().cohort(self._population(), Key(self.seed), round)
 
     def initial_model(self) -> nn.Module:
         """A module with the weights that round 1 starts from."""
@@ -163,7 +185,14 @@ class Experiment(Record):
             blueprint, weights = draft(model, Key(self.seed).fold("model"), inputs, saved, self.local, self.frozen)
             self.client.check(blueprint.layout)
             job = Job(
-                blueprint, self._splits(), self.client, self.loss, self.metrics, Key(self.seed), self.aggregator.linear
+                blueprint,
+                self._population(),
+                self._splits(),
+                self.client,
+                self.loss,
+                self.metrics,
+                Key(self.seed),
+                self.aggregator.linear,
             )
             job, first_loss = preflight(job, weights, self._evaluated())
         settings = dict(self) | {"model": name_of(model) if isinstance(model, nn.Module) else model}
@@ -174,6 +203,9 @@ class Experiment(Record):
         return Prepared(
             job, weights, self._server(), self.evaluation, self._evaluated(), first_loss, settings, self._source
         )
+
+    def _population(self) -> FederatedData:
+        return Stream(self.data, self.pooled, Key(self.seed).fold("pooled")) if self.pooled else self.data
 
     def _server(self) -> Server:
         return Server(self.sampler, self.aggregator, self.server)
@@ -235,7 +267,7 @@ class Experiment(Record):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        self.sampler.cohort_size(len(self.data.client_ids))
+        self.sampler.cohort_size(len(self._population().client_ids))
         for split in set(self._evaluated()) - self._splits().keys():
             raise SettingsError(
                 f"There is no {split} data to evaluate on. Add it, or choose from: {', '.join(self._splits())}."

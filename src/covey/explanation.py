@@ -56,7 +56,7 @@ class Explanation:
 
 def explain(prepared: Prepared, execution: Execution) -> Explanation:
     plan, resources = prepared.plan(execution)
-    data, layout = prepared.job.splits["train"], prepared.job.blueprint.layout
+    data, layout = prepared.job.population, prepared.job.blueprint.layout
     first = prepared.server.cohort(data, prepared.job.key, 1)
     sizes = [data.size(client) for client in first]
     model_bytes = sum(vector.nbytes for vector in prepared.weights)

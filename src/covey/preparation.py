@@ -57,7 +57,7 @@ class Prepared:
 
     @property
     def cohort(self) -> int:
-        return self.server.sampler.cohort_size(len(self.job.splits["train"].client_ids))
+        return self.server.sampler.cohort_size(len(self.job.population.client_ids))
 
     def plan(self, execution: Execution) -> tuple[EnginePlan, ResourcePlan]:
         with limited_threads(execution.resources.threads_per_worker or 1):

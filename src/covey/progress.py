@@ -71,8 +71,9 @@ class _Lines:
         now, round, figures = time.monotonic(), record["round"], evaluated_figures(record)
         if figures or round in (self._done + 1, self._total) or now - self._printed > _SECONDS_PER_LINE:
             left = timedelta(seconds=int((now - self._began) / (round - self._done) * (self._total - round)))
+            shown = _loss(record) | {name: own for name, own in figures.items() if "_client_" not in name}
             print(
-                f"round {round}/{self._total}  {show(_loss(record) | figures)}  left {left}",
+                f"round {round}/{self._total}  {show(shown)}  left {left}",
                 file=sys.stderr,
                 flush=True,
             )

@@ -45,11 +45,12 @@ class Rounds:
 
     def play(self, before: ServerState) -> tuple[ServerState, dict[str, Any]]:
         """The state after the next round, and that round's figures. Clients' new states are staged, not committed."""
-        server, data, layout = self.server, self.job.splits["train"], self.job.blueprint.layout
+        server, data, layout = self.server, self.job.population, self.job.blueprint.layout
         round, weights, parts = before.round + 1, before.weights, dict(before.parts)
         context = ServerContext(round, self.job.key.fold("server", round), layout, weights.trained)
 
         cohort = server.cohort(data, self.job.key, round)
+        data.prefetch(cohort)
         groups = self.plan.blocks(cohort, [data.size(client) for client in cohort])
         blocks = (Block(round, {client: self.states.get(client) for client in group}) for group in groups)
         intake = Intake(round, self.states)

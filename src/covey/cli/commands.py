@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import covey
+from covey.cli import data
 
 if TYPE_CHECKING:
     from covey.config import ExperimentFile
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(data.app, name="data")
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="An experiment file (TOML).", show_default=False)]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Without one, nothing is saved.")]
@@ -65,9 +67,13 @@ def run(
     workers: Workers = None,
     threads: Threads = None,
     overwrite: Overwrite = False,
+    centralized: Annotated[
+        bool, typer.Option("--centralized", help="Train on the pooled data, as a baseline.")
+    ] = False,
     checkpoint_seconds: Annotated[float, typer.Option(help="The time between checkpoints.")] = 30.0,
 ) -> None:
     """Run an experiment, or resume or extend the one in DIR."""
+    settings = [*(settings or ()), *["centralized=true"] * centralized]
     loaded = _load(file, settings, engine, block, workers, threads, rounds)
     _train(loaded, out, overwrite=overwrite, checkpoint_seconds=checkpoint_seconds)
 

@@ -26,6 +26,9 @@ class Gradient(ClientRule):
     def descent(self) -> Descent:
         return Descent(lr=1.0)
 
+    def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
+        return Gradient(), max(1, round(cohort * min(self.batch_size or mean_size, mean_size)))
+
     def check(self, layout: Layout) -> None:
         for slot in layout[Role.LOCAL]:
             if slot.is_parameter:

@@ -20,6 +20,10 @@ class Scheduled(ClientRule):
             raise ValueError("give epochs or steps, not both.")
         return self
 
+    def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
+        batches = self.steps or (self.epochs or 1) * mean_size / self.batch_size
+        return self.replace(epochs=None, steps=None), max(1, round(cohort * batches)) * self.batch_size
+
     @property
     def schedule(self) -> Schedule:
         return Schedule(self.batch_size, self.epochs or 1, self.steps, self.shuffle)

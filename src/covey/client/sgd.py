@@ -6,7 +6,7 @@ from pydantic import field_validator, model_validator
 from torch import Tensor, nn
 
 from covey.client.scheduled import Scheduled
-from covey.core import Batch, ClientContext, Descent, Outcome
+from covey.core import Batch, ClientContext, ClientRule, Descent, Outcome
 from covey.core.part import Fraction, Function, NonNegative, Positive
 from covey.core.references import bind, torch_optimizer
 from covey.core.tree import count_rows
@@ -21,7 +21,8 @@ class LocalSGD(Scheduled):
     This is the client of FedAvg (McMahan et al., Communication-Efficient Learning of Deep Networks from Decentralized
     Data, 2017). `momentum` and `weight_decay` are those of `torch.optim.SGD`, and `max_grad_norm` is
     `clip_grad_norm_`. `optimizer` puts any torch optimiser in SGD's place, by class or by name, with `options` as its
-    further arguments. Momentum and an optimiser's state start afresh for each client in each round.
+    further arguments. Momentum and an optimiser's state start afresh for each client in each round, unless
+    `keep_state` has each client carry its own from round to round.
     """
 
     kind: ClassVar[str] = "local-sgd"
@@ -31,6 +32,7 @@ class LocalSGD(Scheduled):
     max_grad_norm: Positive | None = None
     optimizer: Function | None = None
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    keep_state: bool = False
 
     @field_validator("optimizer", mode="before")
     @classmethod
@@ -47,27 +49,36 @@ class LocalSGD(Scheduled):
 
     @property
     def descent(self) -> Descent | None:
-        return None if self.optimizer else Descent(self.lr, self.momentum, self.weight_decay, self.max_grad_norm)
+        uses_torch = self.optimizer or (self.keep_state and self.momentum)
+        return None if uses_torch else Descent(self.lr, self.momentum, self.weight_decay, self.max_grad_norm)
+
+    def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
+        rule, examples = super().centralized(cohort, mean_size)
+        return rule.replace(keep_state=True), examples
 
     def train(self, model: nn.Module, batches: Iterable[Batch], context: ClientContext) -> Outcome:
         parameters = list(context.parameters)
-        step = _descend(self.descent, parameters) if self.descent else self._optimize(parameters)
+        optimizer = None
+        if self.descent:
+            step = _descend(self.descent, parameters)
+        else:
+            optimizer = (self.optimizer or torch.optim.SGD)(parameters, **self._arguments())
+            optimizer.state.update({parameters[int(at)]: own for at, own in context.state.items()})
+            step = self._optimize(optimizer, parameters)
         total, seen = 0.0, 0
         for inputs, targets in batches:
             loss = step(lambda: context.loss(context.forward(model, inputs), targets))  # noqa: B023 (called at once)
             rows = count_rows(targets)
             total, seen = total + loss.item() * rows, seen + rows
-        return Outcome({"loss": total / seen})
+        kept = optimizer.state_dict()["state"] if optimizer and self.keep_state else {}
+        return Outcome({"loss": total / seen}, state={str(at): own for at, own in kept.items()})
 
     def _arguments(self) -> dict[str, Any]:
         # Only what the user gave, so that AdamW keeps its own decay and Adam is not offered momentum.
         given = {name: getattr(self, name) for name in {"momentum", "weight_decay"} & self.model_fields_set}
         return {"lr": self.lr, **given, **self.options}
 
-    def _optimize(self, parameters: list[Tensor]) -> Step:
-        assert self.optimizer
-        optimizer = self.optimizer(parameters, **self._arguments())
-
+    def _optimize(self, optimizer: Any, parameters: list[Tensor]) -> Step:
         def step(compute_loss: Callable[[], Tensor]) -> Tensor:
             losses = []
 

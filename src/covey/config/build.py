@@ -31,12 +31,13 @@ class _Head(Record):
     rounds: Count | None = None
     engine: EngineName = "auto"
     block: Count | None = None
+    centralized: bool = False
     seed: Natural = 0
     weights: Path | None = None
 
 
 _RECORDS: dict[str, type[Record]] = {"data": Data, "evaluation": Evaluation, "resources": Resources}
-_KEYS = {*Experiment.model_fields, *_Head.model_fields, *_RECORDS} - {"validation", "test"}
+_KEYS = {*Experiment.model_fields, *_Head.model_fields, *_RECORDS} - {"validation", "test", "pooled"}
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ def _build(table: Table, folder: Path, name: str) -> ExperimentFile:
         "folder": str(folder),
         "table": json.loads(json.dumps(table, default=str), parse_constant=str),
     }
+    experiment = experiment.centralized() if head.centralized else experiment
     return ExperimentFile(experiment, head.rounds, head.engine, head.block, resources)
 
 

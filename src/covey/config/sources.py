@@ -1,21 +1,27 @@
 """The `[data]` table."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from covey import data
 from covey.config.kinds import PARTITIONERS
 from covey.core import Key, Record
-from covey.core.part import Count
+from covey.core.part import Function, Positive
 from covey.core.randomness import forked_globals
 from covey.core.references import bind, resolve, users_traceback
+from covey.core.types import Split
+from covey.data.catalog import CATALOG
+from covey.data.clients import as_federated
 from covey.data.examples import Selection, as_examples
+from covey.data.opening import Dataset, is_hugging_face
+from covey.data.reading import Reading
 from covey.errors import CoveyError, DataError, SettingsError, suggest
 
-_NAMED: dict[str, Callable[..., Any]] = {
+_IN_MEMORY: dict[str, Callable[..., Any]] = {
     "digits": data.digits,
     "mnist": data.mnist,
     "fashion-mnist": data.fashion_mnist,
@@ -23,58 +29,123 @@ _NAMED: dict[str, Callable[..., Any]] = {
 _ARGUMENTS = {"train": "data", "validation": "validation", "test": "test"}
 
 
-class Data(Record):
+class Data(Reading, data.Supervised):
     source: str
-    """A dataset's name, or `module:function`. The function returns the training data, or a dict of splits."""
+    """A dataset's name, a path, or `module:function`. The function returns the training data, or a dict of splits."""
     path: Path | None = None
-    """Where the files are. It is passed on to a function of your own."""
+    """Where a named dataset's files are. It is passed on to a function of your own."""
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     """Further arguments of your function."""
+    splits: dict[Split, str] | None = None
+    """The source's names for the splits, where they cannot be guessed."""
+    missing: Literal["refuse", "mean", "zero", "drop"] = "refuse"  # type: ignore[assignment]
+    map: Function | None = None
+    """Your own function from a batch to `(inputs, targets)`, in place of `features` and `label`."""
     partition: Any = None
-    validation: Count | None = None
-    """How many training examples to hold out, before the rest is partitioned."""
+    validation: Positive | None = None
+    test: Positive | None = None
+    """These two hold out part of the training data: a fraction, or a count of examples that have no clients yet."""
+    hold_out: Literal["examples", "clients"] = "examples"
 
     def load(self, folder: Path, seed: int) -> dict[str, Any]:
         """The experiment's arguments `data`, `validation` and `test`."""
         how = None if self.partition is None else PARTITIONERS.build(self.partition)
-        splits = self._splits(self.options | ({"path": folder / self.path.expanduser()} if self.path else {}), seed)
+        splits = self._splits(folder, seed)
+        for name, amount in (("test", self.test), ("validation", self.validation)):
+            if amount and splits.get(name) is not None:
+                raise SettingsError(f"{self.source} has its own {name} data. Leave out {name}.")
+            if amount:
+                splits["train"], splits[name] = self._hold_out(splits["train"], amount, Key(seed).fold(name))
         has_clients = isinstance(splits["train"], data.FederatedData | Mapping)
-        if has_clients and (how or self.validation):
-            raise SettingsError(f"{self.source} has its own clients. Leave out partition and validation.")
         if not has_clients and not how:
             raise SettingsError('This data has no clients yet. Add, say: partition = { kind = "iid", clients = 100 }')
-        if self.validation:
-            if splits.get("validation") is not None:
-                raise SettingsError(f"{self.source} has its own validation data. Leave out validation.")
-            splits["train"], splits["validation"] = _hold_out(splits["train"], self.validation, seed)
+        splits = {
+            name: as_federated(own) if isinstance(own, Mapping) else own
+            for name, own in splits.items()
+            if own is not None
+        }
+        has_columns = has_clients and isinstance(next(splits["train"].pooled(1, shuffle=False), None), dict)
+        if self.map or not has_columns:
+            self._refuse(data.Supervised, "data that has no named columns, or has a map", but="label" * has_columns)
+        encode = self._supervised().fit(splits["train"]) if has_columns and not self.map else None
         if how:
-            splits["train"] = data.partition(splits["train"], how)
-        return {_ARGUMENTS[split]: dataset for split, dataset in splits.items()}
+            splits["train"] = data.partition(splits["train"], how, labels=self.label if has_columns else None)
+        if self.map:
+            splits = {name: as_federated(own).map(self.map) for name, own in splits.items()}
+        return {_ARGUMENTS[name]: encode(own) if encode else own for name, own in splits.items()}
 
-    def _splits(self, options: dict[str, Any], seed: int) -> dict[str, Any]:
-        if ":" not in self.source:
-            if self.source not in _NAMED:
-                raise SettingsError(f"There is no source {self.source!r}. {suggest(self.source, _NAMED)}")
-            opener = bind(_NAMED[self.source], options, positional=1)
-            return {split: opener(split) for split in ("train", "test")}
-        function = bind(resolve(self.source), options)
-        try:
-            with forked_globals(Key(seed).fold("source")):  # so that a random split is the same on resume
-                loaded = function()
-        except CoveyError:
-            raise
-        except Exception as error:
-            raise DataError(f"{self.source} failed:\n{users_traceback(error)}") from error
+    def _supervised(self) -> data.Supervised:
+        settings = self._given(data.Supervised)
+        settings["missing"] = "refuse" if self.missing == "drop" else self.missing
+        return data.Supervised(**settings)
+
+    def _given(self, record: type[Record]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in record.model_fields if name in self.model_fields_set}
+
+    def _refuse(self, record: type[Record], what: str, but: str = "") -> None:
+        for name in self._given(record).keys() - {but}:
+            raise SettingsError(f"{name} does not apply to {what}. Leave it out.")
+
+    def _splits(self, folder: Path, seed: int) -> dict[str, Any]:
+        located = {"path": folder / self.path.expanduser()} if self.path else {}
+        if self.source in _IN_MEMORY:
+            opener = bind(_IN_MEMORY[self.source], self.options | located, positional=1)
+            loaded: Any = {split: opener(split) for split in ("train", "test")}
+        elif re.fullmatch(r"[\w.]{2,}:[\w.]+", self.source):
+            loaded = _call(self.source, self.options | located, seed)
+        elif self.options or (self.path and self.source not in CATALOG):
+            raise SettingsError(
+                "options and path go with a function or a named dataset. Give the files' path as source."
+            )
+        elif self.source in CATALOG:
+            return self._opened(located.get("path", self.source))
+        elif not (path := folder / Path(self.source).expanduser()).exists() and re.fullmatch(r"[\w-]+", self.source):
+            raise SettingsError(
+                f"There is no source or file {self.source!r}. {suggest(self.source, {*_IN_MEMORY, *CATALOG})}"
+            )
+        else:
+            return self._opened(path)
+        if is_hugging_face(loaded):
+            return self._opened(loaded)
+        self._refuse(Reading, self.source)
+        if self.splits:
+            raise SettingsError(f"splits does not apply to {self.source}. Leave it out.")
         if not isinstance(loaded, Mapping) or "train" not in loaded:
             return {"train": loaded}
         for split in loaded.keys() - _ARGUMENTS.keys():
             raise DataError(f"{self.source} returned the unknown split {split!r}. {suggest(str(split), _ARGUMENTS)}")
         return dict(loaded)
 
+    def _opened(self, source: Any) -> dict[str, Any]:
+        reading = self._given(Reading)
+        if self.missing == "drop":
+            if not self.features:
+                raise SettingsError("With missing = 'drop', list the features, so that it is plain which gaps count.")
+            reading["require"] = (*self.require, *self.features, self.label)
+        dataset = Dataset(source, **reading)
+        guessed = {name: name for name in ("validation", "test") if dataset.find(name) and len(dataset.splits) > 1}
+        names: dict[str, str | None] = {"train": None, **(guessed if self.splits is None else self.splits)}  # type: ignore[dict-item]
+        return {split: dataset.open(name) for split, name in names.items()}
 
-def _hold_out(dataset: Any, count: int, seed: int) -> tuple[Selection, Selection]:
-    examples = as_examples(dataset)
-    if count >= len(examples):
-        raise SettingsError(f"validation = {count} leaves none of the {len(examples)} examples for training. Lower it.")
-    order = Key(seed).fold("validation").rng().permutation(len(examples))
-    return Selection(examples, np.sort(order[count:])), Selection(examples, np.sort(order[:count]))
+    def _hold_out(self, dataset: Any, amount: float, key: Key) -> tuple[Any, Any]:
+        if isinstance(dataset, data.FederatedData | Mapping):
+            return data.hold_out(as_federated(dataset), amount, by=self.hold_out, seed=key)
+        examples = as_examples(dataset)
+        count = max(1, round(amount * len(examples) if amount < 1 else amount))
+        if count >= len(examples) or self.hold_out == "clients":
+            raise SettingsError(
+                f"Cannot hold out {count} {self.hold_out} of {len(examples)} examples that have no clients yet."
+            )
+        order = key.rng().permutation(len(examples))
+        return Selection(examples, np.sort(order[count:])), Selection(examples, np.sort(order[:count]))
+
+
+def _call(reference: str, options: dict[str, Any], seed: int) -> Any:
+    function = bind(resolve(reference), options)
+    try:
+        with forked_globals(Key(seed).fold("source")):  # so that a random split is the same on resume
+            return function()
+    except CoveyError:
+        raise
+    except Exception as error:
+        raise DataError(f"{reference} failed:\n{users_traceback(error)}") from error

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from covey.core.layout import Layout
 from covey.core.part import Part
 from covey.core.randomness import Key
-from covey.core.types import Batch, ClientId, Loss
+from covey.core.types import Batch, ClientId, Loss, State
+from covey.errors import SettingsError
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,8 @@ class ClientContext:
     """`forward(model, inputs)` calls the model, unpacking a dict or tuple if its signature asks for that."""
     parameters: Sequence[Tensor]
     """All that is to be trained: the layout's trained slots in order, then the local parameters."""
+    state: State = field(default_factory=dict)
+    """What the rule kept in this client's last round that counted."""
 
     @cached_property
     def generator(self) -> torch.Generator:
@@ -88,6 +91,8 @@ class Outcome:
     metrics: Mapping[str, float] = field(default_factory=dict)
     gradient: Sequence[Tensor | None] | None = None
     """What to send, one entry per parameter. Without it the client sends `x - x_local`."""
+    state: State = field(default_factory=dict)
+    """What to keep for this client's next round."""
 
 
 class ClientRule(Part):
@@ -108,6 +113,10 @@ class ClientRule(Part):
     def descent(self) -> Descent | None:
         """The SGD that `train` amounts to, if it does. The stacked engine runs this in its place."""
         return None
+
+    def centralized(self, cohort: int, mean_size: float) -> tuple["ClientRule", int]:
+        """The rule for one client with the pooled data, and the examples that make its round as much work."""
+        raise SettingsError(f"{type(self).__name__} does not define `centralized`, so it has no centralised baseline.")
 
     def check(self, layout: Layout) -> None:
         """Raise `SettingsError` if the rule cannot train this model."""

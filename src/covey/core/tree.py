@@ -68,6 +68,6 @@ def checksum(tree: Any) -> str:
         if isinstance(leaf, Tensor):
             dense = leaf.dequantize() if leaf.is_quantized else leaf.to_dense()
             crc = zlib.crc32(raw_bytes(dense), zlib.crc32(f"{leaf.dtype}{list(leaf.shape)}".encode(), crc))
-        elif isinstance(leaf, np.ndarray | str | int | float):
+        elif isinstance(leaf, str | int | float) or hasattr(leaf, "__array__"):
             crc = zlib.crc32(repr(np.asarray(leaf).tolist()).encode(), crc)
     return f"{crc:08x}"

@@ -1,10 +1,15 @@
-"""Federated data: clients, their examples, and ways to cut a dataset into clients."""
+"""Federated data: clients, their examples, files that hold them, and ways to cut a dataset into clients."""
 
 from covey.data.clients import from_clients
 from covey.data.federated import FederatedData
+from covey.data.formats.vocabulary import read_counts
 from covey.data.named import digits, fashion_mnist, mnist
+from covey.data.opening import open_data as open
+from covey.data.opening import write
 from covey.data.partitioned import partition
 from covey.data.partitioners import IID, Dirichlet, LogNormal, Partitioner, Shards
+from covey.data.supervised import Supervised
+from covey.data.views import hold_out
 
 __all__ = [
     "IID",
@@ -13,9 +18,14 @@ __all__ = [
     "LogNormal",
     "Partitioner",
     "Shards",
+    "Supervised",
     "digits",
     "fashion_mnist",
     "from_clients",
+    "hold_out",
     "mnist",
+    "open",
     "partition",
+    "read_counts",
+    "write",
 ]

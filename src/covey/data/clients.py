@@ -1,10 +1,10 @@
 """Data that the user has already grouped by client."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from covey.core import Batch, ClientId, Key
-from covey.data.examples import Collate, Examples, Rows, as_examples
+from covey.data.examples import Collate, Examples, Items, Rows, as_examples
 from covey.data.federated import FederatedData, plain_id
 from covey.errors import DataError
 
@@ -23,7 +23,7 @@ def from_clients(clients: Mapping[Any, Any], *, collate: Collate | None = None) 
             examples[plain_id(client)] = as_examples(dataset, collate)
         except DataError as error:
             raise DataError(f"Client {client!r}: {error}") from None
-    return _Clients(examples)
+    return _Clients(examples, collate)
 
 
 def as_federated(dataset: Any) -> FederatedData:
@@ -34,8 +34,8 @@ def as_federated(dataset: Any) -> FederatedData:
 
 
 class _Clients(FederatedData):
-    def __init__(self, examples: dict[ClientId, Examples]) -> None:
-        self._examples, self._ids = examples, tuple(examples)
+    def __init__(self, examples: dict[ClientId, Examples], collate: Collate | None = None) -> None:
+        self._examples, self._ids, self._collate = examples, tuple(examples), collate
 
     @property
     def client_ids(self) -> Sequence[ClientId]:
@@ -54,3 +54,13 @@ class _Clients(FederatedData):
 
     def _read_ahead(self, client: ClientId) -> int:
         return self._examples[client].read_ahead
+
+    def _take(self, rows: Rows, key: Key) -> Batch:
+        if len(self._ids) == 1:
+            return self.read(self._ids[0], rows, key)
+        if self._collate is None:
+            return super()._take(rows, key)
+        # Items of different clients are collated together, or their padding would differ.
+        positions = self._ends.searchsorted(rows, "right")
+        places = zip(positions.tolist(), (rows - self._ends[positions] + self.sizes[positions]).tolist(), strict=True)
+        return self._collate([cast(Items, self._examples[self._ids[at]]).dataset[row] for at, row in places])

@@ -1,40 +1,80 @@
-"""Fetching a named dataset's files into the cache."""
+"""Fetching a file so that it resumes after a break, and appears only when it is whole."""
 
 import hashlib
 import http.client
-import logging
-import os
+import re
+import urllib.error
 import urllib.request
 from pathlib import Path
 
+from covey.data.cache import storing
+from covey.data.progress import progress
 from covey.errors import DataError
 
-logger = logging.getLogger("covey")
+_ATTEMPTS = 5
+"""In a row that bring no further byte."""
 
 
-def cache_folder() -> Path:
-    """`$COVEY_CACHE`, or `covey` in the user's cache folder."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "covey"
-    return Path(os.environ.get("COVEY_CACHE") or default).expanduser()
-
-
-def download(url: str, target: Path, sha256: str) -> None:
-    """Fetch `url`. `target` appears only once the file is whole and has the right hash."""
-    logger.warning("Downloading %s to %s", url, target)
-    partial = target.with_name(f"{target.name}.{os.getpid()}.part")
-    mend = f"Try again, or fetch the file yourself and put it in {target.parent}."
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        digest = hashlib.sha256()
-        with urllib.request.urlopen(url, timeout=60) as response, partial.open("wb") as file:
-            while piece := response.read(2**20):
-                digest.update(piece)
-                file.write(piece)
-        if digest.hexdigest() != sha256:
-            raise DataError(f"{url} arrived cut short or changed: its SHA-256 is not the published one. {mend}")
-        partial.replace(target)
-    except (OSError, http.client.HTTPException) as error:
-        raise DataError(f"Could not download {url}: {error}. {mend}") from None
-    finally:
-        if partial.exists():
+def download(url: str, target: Path, sha256: str | None = None) -> None:
+    """The caller holds the lock of the target's folder."""
+    partial, tag = (target.with_name(f".{target.name}.{suffix}") for suffix in ("part", "tag"))
+    mend = f"Run the same again to resume, or fetch the file yourself and put it in {target.parent}."
+    furthest = failures = 0
+    while True:
+        try:
+            _fetch(url, partial, tag)
+            break
+        except (OSError, http.client.HTTPException) as error:
+            # Only a transfer that had begun is tried again: a refusal or an unknown host will not change.
+            failures, furthest = (0, _size(partial)) if _size(partial) > furthest else (failures + 1, furthest)
+            if isinstance(error, urllib.error.URLError) or failures >= _ATTEMPTS:
+                raise DataError(f"Could not download {url}: {error}. {mend}") from None
+    with storing(target.parent):
+        tag.unlink(missing_ok=True)
+        if sha256 and not has_hash(partial, sha256):
             partial.unlink()
+            raise DataError(f"{url} arrived changed: its SHA-256 is not the published one. Try again later.")
+        partial.replace(target)
+
+
+def has_hash(path: Path, sha256: str) -> bool:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == sha256
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _fetch(url: str, partial: Path, tag: Path) -> None:
+    """`tag` holds the server's mark for the version that `partial` begins, so two versions are never spliced."""
+    have = _size(partial) if _size(tag) else 0
+    headers = {"Range": f"bytes={have}-", "If-Range": tag.read_text()} if have else {}
+    try:
+        response = urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=60)
+    except urllib.error.HTTPError as error:
+        if error.code != http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE or not have:
+            raise
+        if error.headers.get("Content-Range") != f"bytes */{have}":
+            tag.unlink()
+            _fetch(url, partial, tag)
+        return
+    with response:
+        if response.status != http.HTTPStatus.PARTIAL_CONTENT:
+            have = 0
+        elif not re.match(rf"bytes {have}-", response.headers.get("Content-Range", "")):
+            tag.unlink(missing_ok=True)
+            raise http.client.HTTPException("the server sent another part than was asked for")
+        total = None if response.length is None else have + response.length
+        with storing(partial.parent):
+            file = partial.open("ab" if have else "wb")
+            tag.write_text(response.headers.get("ETag") or response.headers.get("Last-Modified") or "")
+        with file, progress(f"Downloading {url}", "bytes", total) as advance:
+            advance(have)
+            while piece := response.read1(2**20):
+                with storing(partial.parent):
+                    file.write(piece)
+                    file.flush()
+                advance(len(piece))
+        if total is not None and _size(partial) != total:
+            raise http.client.HTTPException(f"the connection ended after {_size(partial):,} of {total:,} bytes")

@@ -78,13 +78,13 @@ class Items(Examples):
     """Any map-style torch dataset."""
 
     def __init__(self, dataset: Any, collate: Collate | None) -> None:
-        self._dataset, self._collate = dataset, collate or default_collate
+        self.dataset, self._collate = dataset, collate or default_collate
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self.dataset)
 
     def take(self, rows: Rows) -> Batch:
-        items = [self._dataset[row] for row in rows.tolist()]
+        items = [self.dataset[row] for row in rows.tolist()]
         try:
             return self._collate(items)
         except (RuntimeError, TypeError) as error:
@@ -96,11 +96,11 @@ class Items(Examples):
             ) from error
 
     def targets(self) -> NDArray[Any]:
-        declared = _declared_targets(self._dataset)
+        declared = _declared_targets(self.dataset)
         if declared is not None:
             return declared
         try:
-            return np.array([np.asarray(self._dataset[row][1]) for row in range(len(self))])
+            return np.array([np.asarray(self.dataset[row][1]) for row in range(len(self))])
         except (KeyError, IndexError, ValueError) as error:
             raise DataError("The dataset's items are not (input, label) pairs. Pass its labels as labels=.") from error
 

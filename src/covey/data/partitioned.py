@@ -1,6 +1,6 @@
 """One dataset cut into simulated clients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,46 +9,66 @@ from numpy.typing import ArrayLike, NDArray
 
 from covey.core import Batch, ClientId, Key
 from covey.core.part import describe
-from covey.data.examples import Collate, Examples, Rows, as_examples
+from covey.data.clients import as_federated
+from covey.data.examples import Collate, Rows, as_examples
 from covey.data.federated import FederatedData
+from covey.data.opening import is_hugging_face, open_data
 from covey.data.partitioners import Partitioner
+from covey.data.views import View
 from covey.errors import DataError, SettingsError
 
 
 def partition(
-    dataset: Any, how: Partitioner, *, labels: ArrayLike | None = None, collate: Collate | None = None
+    dataset: Any, how: Partitioner, *, labels: ArrayLike | str | None = None, collate: Collate | None = None
 ) -> FederatedData:
-    """Cut a map-style torch dataset, or a pair of arrays, into clients 0, 1, ... Each example is used once.
+    """Cut a dataset into clients 0, 1, ... Each example is used once.
 
-    Partitioners that go by class read the dataset's targets, unless `labels` gives one class per example.
-    `collate` turns a list of items into a batch, as in a `DataLoader`.
+    `dataset` is a map-style torch dataset, a pair of arrays, a Hugging Face dataset, or federated data, whose clients
+    are then pooled. Partitioners that go by class read the targets, or the column `label`, unless `labels` names
+    another column or gives one class per example. `collate` turns a list of items into a batch, as in a `DataLoader`.
     """
     if not isinstance(how, Partitioner):
         raise SettingsError(f"partition needs a partitioner such as data.IID(clients=10), but got {how!r}.")
-    examples = as_examples(dataset, collate)
-    how.check(len(examples))
-    classes = _classes(examples.targets() if labels is None else np.asarray(labels), examples) if how.by_class else None
-    return _Partitioned(examples, how, classes, how.seed or 0)
+    dataset = open_data(dataset) if is_hugging_face(dataset) else dataset
+    examples = None if isinstance(dataset, FederatedData) else as_examples(dataset, collate)
+    source = as_federated(dataset if examples is None else examples)
+    count = int(source.sizes.sum())
+    how.check(count)
+    if not how.by_class:
+        return _Partitioned(source, how, None, how.seed or 0)
+    if labels is None and examples is not None:
+        labels = examples.targets()
+    elif labels is None or isinstance(labels, str):
+        labels = _labels(source, labels)
+    return _Partitioned(source, how, _classes(np.asarray(labels), count), how.seed or 0)
 
 
-def _classes(labels: NDArray[Any], examples: Examples) -> NDArray[np.int64]:
+def _labels(source: FederatedData, column: str | None) -> NDArray[Any]:
+    if column is None and not isinstance(next(source.pooled(1, shuffle=False)), dict):
+        return np.concatenate([targets for _, targets in source.pooled(1024, shuffle=False)])
+    name = column or "label"
+    return np.concatenate([batch[name] for batch in source.select([name]).pooled(4096, shuffle=False)])
+
+
+def _classes(labels: NDArray[Any], count: int) -> NDArray[np.int64]:
     is_discrete = labels.dtype.kind != "f" or bool((labels == labels.round()).all())
-    if labels.shape not in ((len(examples),), (len(examples), 1)) or not is_discrete:
+    if labels.shape not in ((count,), (count, 1)) or not is_discrete:
         raise DataError(
-            f"This partitioner needs one class for each of the {len(examples)} examples, but the labels are "
+            f"This partitioner needs one class for each of the {count} examples, but the labels are "
             f"{labels.dtype}{list(labels.shape)}. Pass classes as labels=, or use IID or LogNormal."
         )
     return np.unique(labels.ravel(), return_inverse=True)[1]
 
 
-class _Partitioned(FederatedData):
-    def __init__(self, examples: Examples, how: Partitioner, classes: NDArray[np.int64] | None, seed: int) -> None:
-        self._examples, self._how, self._classes, self._seed = examples, how, classes, seed
+class _Partitioned(View):
+    def __init__(self, source: FederatedData, how: Partitioner, classes: Rows | None, seed: int) -> None:
+        super().__init__(source)
+        self._how, self._classes, self._seed = how, classes, seed
 
     @cached_property
     def _assignment(self) -> tuple[Rows, Rows]:
-        """The rows in client order, and where each client begins among them."""
-        classes = np.zeros(len(self._examples), np.int64) if self._classes is None else self._classes
+        """The source's rows in client order, and where each client begins among them."""
+        classes = np.zeros(self._source.sizes.sum(), np.int64) if self._classes is None else self._classes
         owners = self._how.assign(classes, Key(self._seed).fold("partition").rng())
         sizes = np.bincount(owners, minlength=self._how.clients)
         return np.argsort(owners, kind="stable"), np.concatenate([[0], sizes.cumsum()])
@@ -57,28 +77,34 @@ class _Partitioned(FederatedData):
     def client_ids(self) -> Sequence[ClientId]:
         return range(self._how.clients)
 
+    @cached_property
+    def sizes(self) -> Rows:
+        return np.diff(self._assignment[1])
+
     def size(self, client: ClientId) -> int:
-        return len(self._rows(client))
+        return len(self._span(client))
 
     def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
-        return self._examples.take(self._rows(client)[rows])
+        return self._take(rows + self._span(client).start, key)
+
+    def prefetch(self, clients: Iterable[ClientId]) -> None:
+        """A simulated client's rows lie all over the source."""
 
     def seeded(self, seed: int) -> FederatedData:
         if self._how.seed is not None or seed == self._seed:
             return self
-        return _Partitioned(self._examples, self._how, self._classes, seed)
+        return _Partitioned(self._source, self._how, self._classes, seed)
 
     def describe(self) -> dict[str, Any]:
-        return {"partition": describe(self._how)}
+        return self._source.describe() | {"partition": describe(self._how)}
 
-    def largest_label(self) -> int:
-        return int(self._examples.targets().max())
-
-    def _rows(self, client: ClientId) -> Rows:
+    def _span(self, client: ClientId) -> range:
         if isinstance(client, str) or not 0 <= client < self._how.clients:
             raise self._unknown(client)
-        order, starts = self._assignment
-        return order[starts[client] : starts[client + 1]]
+        return range(*self._assignment[1][client : client + 2].tolist())
+
+    def _take(self, rows: Rows, key: Key) -> Batch:
+        return self._source._take(self._assignment[0][rows], key)
 
     def _read_ahead(self, client: ClientId) -> int:
-        return self._examples.read_ahead
+        return self._source._read_ahead(self._source.client_ids[0])

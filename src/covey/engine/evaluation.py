@@ -1,5 +1,6 @@
 """Pooled evaluation, cut into shards that do not depend on the number of workers."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from covey.engine.sequential import blamed_on
 from covey.errors import SettingsError
 
 _SHARD_EXAMPLES = 1024
+_PERCENTILES = (10, 50, 90)
 
 
 class Evaluation(Record):
@@ -37,7 +39,7 @@ class Evaluation(Record):
     on: Annotated[tuple[Split, ...], OneOrSeveral] | None = None
     """By default, those of validation and test that the experiment has."""
     per_client: bool = False
-    """Also report `<split>_<metric>_client_mean`, in which every client counts the same."""
+    """Also report `<split>_<metric>_client_mean`, `_p10`, `_p50` and `_p90`, in which every client counts the same."""
 
 
 def accuracy(output: Tensor, target: Tensor, ignored: int = IGNORED) -> Tensor:
@@ -55,7 +57,7 @@ class Shard:
 def shards(split: Split, data: FederatedData, evaluation: Evaluation, key: Key) -> Iterator[Shard]:
     batch_size = evaluation.batch_size
     length = batch_size * max(1, _SHARD_EXAMPLES // batch_size)
-    ends = data.sizes.cumsum()
+    ends = data._ends
     total = int(ends[-1])
     count = min(total, evaluation.examples or total)
     chosen = np.sort(key.fold("evaluation", split).rng().choice(total, count, replace=False)) if count < total else None
@@ -101,16 +103,21 @@ def metric_values(name: str, metric: Metric, output: Any, targets: Any) -> Tenso
 
 def summarize(split: Split, results: Iterable[Mapping[ClientId, Tally]], per_client: bool) -> dict[str, float]:
     """The split's figures from its shards' results, which come in order, so a client's parts are adjacent."""
-    pooled, over_clients = Tally(), Tally()
+    pooled = Tally()
+    of_clients: dict[str, array[float]] = defaultdict(lambda: array("d"))
     pieces = (piece for result in results for piece in result.items())
     for _, own_pieces in groupby(pieces, itemgetter(0)):
         own = Tally()
         for _, piece in own_pieces:
             own.merge(piece)
         pooled.merge(own)
-        over_clients.merge(Tally.of(own.means(), 1))
+        for name, value in own.means().items() if per_client else ():
+            of_clients[name].append(value)
     figures = {f"{split}_{name}": value for name, value in pooled.means().items()}
-    if per_client:
-        figures |= {f"{split}_{name}_client_mean": value for name, value in over_clients.means().items()}
+    for name, values in of_clients.items():
+        spread = {f"p{percent}": np.percentile(values, percent) for percent in _PERCENTILES}
+        figures |= {
+            f"{split}_{name}_client_{what}": float(value) for what, value in {"mean": np.mean(values), **spread}.items()
+        }
     # `train_loss` is what the round's clients saw while they trained.
     return {"train_pooled_loss" if name == "train_loss" else name: value for name, value in figures.items()}

@@ -15,6 +15,8 @@ from covey.engine.trainee import Batches, Trainee
 @dataclass(frozen=True)
 class Job:
     blueprint: Blueprint
+    population: FederatedData
+    """The clients that train. They hold the training split, pooled or as it is."""
     splits: Mapping[Split, FederatedData]
     rule: ClientRule
     loss: Loss
@@ -31,7 +33,7 @@ class Job:
         state: State | None = None,
         schedule: Schedule | None = None,
     ) -> Trainee:
-        data, key = self.splits["train"], self.key.fold("client", round, client)
+        data, key = self.population.in_round(round), self.key.fold("client", round, client)
         size, schedule = data.size(client), schedule or self.rule.schedule
         batches = functools.partial(Batches, data, client, schedule, key, objective.prepare)
         return Trainee(client, round, size, key, schedule.lengths(size), batches, state)

@@ -102,7 +102,7 @@ def _pays(job: Job, found: Survey) -> tuple[bool, str]:
     factored = [slot for slot in trained if slot.name in found.factored]
     saved = sum(slot.size for slot in factored)
     copied = sum(slot.size for slot in trained) - saved
-    typical = int(np.median(job.splits["train"].sizes))
+    typical = int(np.median(job.population.sizes))
     activations = found.example_bytes * max(job.rule.schedule.lengths(typical), default=0) // 4
     if copied > _FREE_COPIES + saved:
         return False, f"stacking would be slower, with {copied:,} values per client that cannot be factored"

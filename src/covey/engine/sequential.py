@@ -26,7 +26,8 @@ class Sequential:
         if not trainee.size:
             return Update((trainee.client,), 0.0, {}), {}
         replica, layout = self.replica, self.replica.layout
-        replica.reset(weights, trainee.state)
+        kept = trainee.state or {}
+        replica.reset(weights, kept.get("local"))
         # A half-precision model starts from rounded weights, and the rounding is no part of what it learns.
         is_exact = all(slot.dtype == weights.trained.dtype for slot in layout[Role.TRAINED])
         start = weights.trained if is_exact else replica.read(Role.TRAINED)
@@ -38,6 +39,7 @@ class Sequential:
             loss=self.objective.loss,
             forward=self.objective.forward,
             parameters=replica.parameters,
+            state=kept.get("rule", {}),
         )
         if self.rule.descent is None:
             replica.distrust()
@@ -51,7 +53,8 @@ class Sequential:
             delta = layout.flatten(Role.TRAINED, outcome.gradient[: len(layout[Role.TRAINED])])
         tensors = {DELTA: delta, BUFFERS: replica.read(Role.AVERAGED)}
         update = Update((trainee.client,), trainee.size, tensors, Tally.of(outcome.metrics, trainee.size))
-        return update, replica.local_state()
+        state = {"local": replica.local_state(), "rule": outcome.state}
+        return update, {name: own for name, own in state.items() if own}
 
 
 @contextmanager

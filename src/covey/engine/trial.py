@@ -21,9 +21,11 @@ _WIDTH = 8
 
 def probe_pair(job: Job, objective: Objective) -> list[Trainee]:
     """The two largest clients, with one key and the same few small batch lengths."""
-    data, schedule = job.splits["train"], job.rule.schedule
-    largest = np.argsort(-data.sizes, kind="stable")[:2].tolist()
-    positions = largest if len(largest) == 2 and data.sizes[largest[1]] else largest[:1] * 2
+    data, schedule = job.population, job.rule.schedule
+    largest = int(data.sizes.argmax())
+    others = np.delete(data.sizes, largest)
+    second = int(others.argmax()) if others.any() else None
+    positions = [largest, largest if second is None else second + (second >= largest)]
     width = min(schedule.batch_size or _WIDTH, _WIDTH, int(data.sizes[positions[1]]))
     # A lone example takes other paths, through torch too. It is tried only if some client will have one.
     has_lone_example = schedule.batch_size and (data.sizes % schedule.batch_size == 1).any()

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from covey.core import State, Weights
+from covey.core.files import PARTIAL
 from covey.errors import StorageError
 from covey.runs.client_states import ClientStates
-from covey.runs.files import PARTIAL, DamagedFileError, encode_state, read_state, write_whole, writing
+from covey.runs.files import DamagedFileError, encode_state, read_state, write_whole, writing
 
 logger = logging.getLogger("covey")
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from covey.core import ClientId, State
-from covey.runs.files import encode_state, read_state, sync, writing
+from covey.core.files import sync
+from covey.runs.files import encode_state, read_state, writing
 
 Versions = dict[bytes, int]
 """For each client's digest, the round of its state that counts."""

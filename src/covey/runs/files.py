@@ -1,9 +1,8 @@
 """Files that appear whole or not at all, and tensor files that know when they are damaged."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -14,11 +13,11 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from covey.core import State
+from covey.core.files import replace_whole
 from covey.core.tree import checksum
 from covey.errors import SettingsError, StorageError
 
 FORMAT_VERSION = 1
-PARTIAL = ".partial"
 
 
 class DamagedFileError(StorageError):
@@ -37,27 +36,8 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Commit by renaming one file, once its bytes are on the disk."""
-    partial = path.with_name(path.name + PARTIAL)
     with writing(path):
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    with suppress(OSError):  # not every system can sync a folder
-        sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        replace_whole(path, content)
 
 
 def check_version(path: Path, version: Any) -> None:

@@ -1,11 +1,9 @@
 """A run folder: `experiment.json`, `metrics.jsonl`, `model.safetensors` and `checkpoints/`."""
 
-import errno
 import json
-import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +11,13 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from covey.core.files import locked
 from covey.errors import SettingsError, StorageError
 from covey.runs.checkpoints import Checkpoints
 from covey.runs.client_states import ClientStates
 from covey.runs.files import FORMAT_VERSION, check_version, write_whole, writing
 
-logger = logging.getLogger("covey")
-
 AFRESH = "Choose another folder, or start afresh with --overwrite (overwrite=True)."
-
-_locked_here: set[Path] = set()  # lockf does not keep a process out of its own lock
 
 
 class RunFolder:
@@ -37,27 +32,14 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Make the folder, and keep every other run out of it. The lock ends with its process."""
-        busy = SettingsError(f"Another run is using {self.path}. Wait for it, or choose another folder.")
-        if self.path in _locked_here:
-            raise busy
+        """Make the folder, and keep every other run out of it."""
         if self.path.exists() and not self.path.is_dir():
             raise SettingsError(f"{self.path} is a file, and a run needs a folder. Choose another name.")
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("ab")
-        with lock:
-            try:
-                os.lockf(lock.fileno(), os.F_TLOCK, 0)
-            except (OSError, AttributeError) as error:
-                if getattr(error, "errno", None) in (errno.EACCES, errno.EAGAIN):
-                    raise busy from None
-                logger.warning("%s cannot be locked here (%s). Do not start a second run in it.", self.path, error)
-            _locked_here.add(self.path)
-            try:
-                yield
-            finally:
-                _locked_here.remove(self.path)
+        busy = SettingsError(f"Another run is using {self.path}. Wait for it, or choose another folder.")
+        with ExitStack() as held:
+            with writing(self.path):
+                held.enter_context(locked(self.path, busy))
+            yield
 
     def read_manifest(self) -> dict[str, Any] | None:
         try:

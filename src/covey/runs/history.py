@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
-from covey.runs.files import sync, writing
+from covey.core.files import sync
+from covey.runs.files import writing
 
 
 class History(Sequence[dict[str, Any]]):

@@ -25,14 +25,18 @@ def read_idx(path: Path) -> NDArray[Any]:
         raise DataError(f"{path} cannot be read as IDX: {error}. Replace it with a whole copy.") from None
 
 
-def _parse(stream: io.BufferedIOBase) -> NDArray[Any]:
+def idx_header(stream: io.BufferedIOBase) -> tuple[list[int], np.dtype[Any]]:
     magic = stream.read(4)
     if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES or not 0 < magic[3] <= 8:
         raise ValueError("it does not begin with an IDX header")
     sizes = stream.read(4 * magic[3])
     if len(sizes) < 4 * magic[3]:
         raise ValueError("it ends inside its header")
-    shape, dtype = np.frombuffer(sizes, ">u4").tolist(), np.dtype(_TYPES[magic[2]])
+    return np.frombuffer(sizes, ">u4").tolist(), np.dtype(_TYPES[magic[2]])
+
+
+def _parse(stream: io.BufferedIOBase) -> NDArray[Any]:
+    shape, dtype = idx_header(stream)
     expected = math.prod(shape) * dtype.itemsize
     if expected > _LARGEST_BYTES:
         raise ValueError(f"its header claims {expected:,} bytes, and the limit is 8 GiB")

@@ -1,0 +1,93 @@
+"""`covey data`: look at, convert and fetch datasets."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from covey.data.opening import Dataset
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at, convert and fetch datasets.")
+
+Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A file, a folder, a pattern or a dataset's name.")]
+Split = Annotated[list[str] | None, typer.Option("--split", help="Only this split. Repeatable.")]
+Client = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="The column of a table that says whose each row is.")
+]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="How to read it, such as decimal=, or names=[...]."),
+]
+
+
+def _dataset(source: str, client: str | None, settings: list[str] | None) -> "Dataset":
+    from covey.config.text import override
+    from covey.data.opening import Dataset
+
+    return Dataset(source, **override({"client": client} if client else {}, settings or ()))
+
+
+@app.command()
+def info(
+    source: Source,
+    split: Split = None,
+    client: Client = None,
+    settings: Set = None,
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column whose skew is plotted.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save that plot, as PNG, PDF or SVG.")] = None,
+) -> None:
+    """Show the clients, their sizes, the columns and the label skew."""
+    from covey.data.overview import LabelSkew, overview, printable, usual_label
+    from covey.errors import SettingsError
+
+    dataset = _dataset(source, client, settings)
+    for at, name in enumerate(split or [dataset.find("train") or dataset.splits[0]]):
+        data = dataset.open(name)
+        splits = ", ".join(printable(own) + " (shown)" * (own == dataset.find(name)) for own in dataset.splits)
+        print(f"format    {data.format}\nsplits    {splits}\n{overview(data)}\n")
+        if column := label or usual_label(data):
+            skew = LabelSkew.of(data, column)
+            print(f"{skew}\n")
+            if plot and at == 0:
+                skew.save(plot)
+        elif plot:
+            raise SettingsError("Which column holds the labels? Name it with --label.")
+
+
+@app.command("import")
+def import_(
+    source: Source,
+    store: Annotated[Path, typer.Argument(metavar="STORE", help="The folder to write.")],
+    split: Split = None,
+    client: Client = None,
+    settings: Set = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace splits that the store has already.")] = False,
+) -> None:
+    """Convert a dataset into a Covey store, which is self-contained and the fastest to read."""
+    from covey.data.overview import printable
+    from covey.data.store.conversion import copy_clients
+    from covey.data.store.writer import writing_store
+
+    dataset = _dataset(source, client, settings)
+    with writing_store(store.expanduser().resolve(), f"Writing {store}", overwrite) as writer:
+        for name in dict.fromkeys(split or dataset.splits):
+            copy_clients(dataset.open(name), writer.split(name))
+    for name, own in writer.splits.items():
+        print(f"{printable(name)}: {len(own.index):,} clients, {own.index.rows:,} examples")
+
+
+@app.command()
+def download(
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Without one, the datasets are listed.")] = None,
+) -> None:
+    """Fetch a named dataset into the cache. A download that was cut off resumes."""
+    from covey.data.catalog import CATALOG
+    from covey.errors import SettingsError, suggest
+
+    if name is None:
+        print("\n".join(f"{entry.name:<14} {entry.licence}" for entry in CATALOG.values()))
+    elif name not in CATALOG:
+        raise SettingsError(f"There is no dataset {name!r}. {suggest(name, CATALOG)}")
+    else:
+        print(*CATALOG[name].fetch_all(), f"Licence: {CATALOG[name].licence}", sep="\n")

@@ -1,0 +1,61 @@
+"""Files that appear whole or not at all, and folders that one process has to itself."""
+
+import errno
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+logger = logging.getLogger("covey")
+
+PARTIAL = ".partial"
+
+_locked_here: set[Path] = set()  # lockf does not keep a process out of its own lock
+
+
+def replace_whole(path: Path, content: bytes) -> None:
+    """Commit by renaming one file, once its bytes are on the disk."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    with suppress(OSError):  # not every system can sync a folder
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path, busy: Exception | None = None) -> Iterator[None]:
+    """Make `folder` and hold it. If another process has it, raise `busy`, or else wait."""
+    if folder in _locked_here:
+        raise busy or RuntimeError(f"This process already holds {folder}")
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("ab") as lock:
+        try:
+            os.lockf(lock.fileno(), os.F_TLOCK, 0)
+        except (OSError, AttributeError) as error:
+            if getattr(error, "errno", None) not in (errno.EACCES, errno.EAGAIN):
+                logger.warning("%s cannot be locked here (%s). Let only one process use it.", folder, error)
+            elif busy:
+                raise busy from None
+            else:
+                logger.warning("Waiting for another process that is filling %s.", folder)
+                os.lockf(lock.fileno(), os.F_LOCK, 0)
+        _locked_here.add(folder)
+        try:
+            yield
+        finally:
+            _locked_here.remove(folder)

@@ -1,0 +1,199 @@
+"""Data in files: rows are fetched as Arrow, still encoded, and decoded a batch at a time.
+
+No file stays open between reads, so an object of these classes is a handle that any process can use.
+"""
+
+import copy
+import os
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, overload
+
+import numpy as np
+import pyarrow as pa
+
+from covey.core import Batch, ClientId, Key
+from covey.data.columns import Decoder, summary
+from covey.data.examples import Rows
+from covey.data.federated import FederatedData, Grain, Loaded, checked_key, known_column
+from covey.data.order import even_bounds, grouped
+from covey.errors import DataError
+
+RUN_BYTES = 2**18
+WINDOW_BYTES = 2**25
+"""The shuffle buffer. Shuffling it takes a second copy for a moment."""
+_PREFETCH_BYTES = 2**22
+
+
+class Columnar(FederatedData):
+    """Its batches are dicts of named columns."""
+
+    schema: pa.Schema
+    format: str
+    _names: list[str] | None = None
+    _image_size: tuple[int, int] | None = None
+
+    @abstractmethod
+    def _span(self, client: ClientId) -> range: ...
+
+    @abstractmethod
+    def _gather(self, rows: Rows) -> pa.Table:
+        """These rows, in this order. Neighbours in the file are mostly neighbours here."""
+
+    @abstractmethod
+    def _where(self, row: int) -> str:
+        """The row's file and record."""
+
+    @abstractmethod
+    def _row_bytes(self) -> float: ...
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """Each column's name, and its type in a batch."""
+        return {column.name: summary(column) for column in self._shown}
+
+    def size(self, client: ClientId) -> int:
+        return len(self._span(client))
+
+    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
+        return self._take(rows + self._span(client).start, key)
+
+    def batches(
+        self, client: ClientId, batch_size: int, *, shuffle: bool = False, seed: int | Key = 0, limit: int | None = None
+    ) -> Iterator[Batch]:
+        key, span, grain = checked_key(batch_size, seed), self._span(client), self._grain()
+        count = len(span[:limit])
+        if count > grain.window:
+            yield from self._stream(even_bounds(span.start, span.stop, grain.run), batch_size, shuffle, key, stop=count)
+        elif count:
+            rows = span.start + (key.rng().choice(len(span), count, replace=False) if shuffle else np.arange(count))
+            loaded = self._load(*np.unique(rows, return_inverse=True))
+            yield from (loaded(slice(start, start + batch_size), key) for start in range(0, count, batch_size))
+
+    def select(self, columns: Iterable[str]) -> Self:
+        return self._with(_names=[known_column(name, self._shown.names) for name in dict.fromkeys(columns)])
+
+    def resized(self, image_size: tuple[int, int]) -> Self:
+        return self._with(_image_size=image_size)
+
+    def _with(self, **changes: Any) -> Self:
+        changed = copy.copy(self)
+        vars(changed).pop("_decoder", None)
+        vars(changed).update(changes)
+        return changed
+
+    @property
+    def _shown(self) -> pa.Schema:
+        return self.schema if self._names is None else pa.schema(map(self.schema.field, self._names))
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self._shown, self._image_size)
+
+    def _grain(self) -> Grain:
+        row_bytes = self._row_bytes() + 32  # the row numbers that go with a window count too
+        return Grain(max(1, int(RUN_BYTES / row_bytes)), max(1, int(WINDOW_BYTES / row_bytes)))
+
+    def _take(self, rows: Rows, key: Key) -> Batch:
+        return self._load(*np.unique(rows, return_inverse=True))(slice(0, len(rows)), key)
+
+    def _load(self, rows: Rows, order: Rows) -> Loaded:
+        table = self._gather(rows)
+        table = (table if self._names is None else table.select(self._names)).combine_chunks()
+        [held] = table.to_batches()
+        held = held.take(order)
+
+        def batch(part: slice, key: Key) -> Batch:
+            own = held.slice(part.start, part.stop - part.start)
+            return self._decoder(own, lambda row: self._where(int(rows[order[part.start + row]])))
+
+        return batch
+
+    def __repr__(self) -> str:
+        return f"<FederatedData: {len(self.client_ids):,} clients; {', '.join(self.columns)}>"
+
+
+class InPlace(Columnar):
+    """Another program's files, in which each client's records can be reached directly."""
+
+    def __init__(self, schema: pa.Schema, sizes: dict[str, int]) -> None:
+        self.schema, self._ids = schema, SortedIds(sizes)
+        self.sizes = np.array([sizes[client] for client in self._ids], np.int64)
+        if not self.sizes.any():
+            raise DataError(f"{self._place(0) if sizes else 'The data'} holds no examples.")
+
+    @abstractmethod
+    def _records(self, position: int, offsets: Rows) -> pa.Table:
+        """These records of the client at `position`."""
+
+    @abstractmethod
+    def _place(self, position: int) -> str:
+        """The file that holds the client, and the client if that is not plain from the file."""
+
+    @property
+    def client_ids(self) -> Sequence[ClientId]:
+        return self._ids
+
+    def _span(self, client: ClientId) -> range:
+        position = self._ids.find(client)
+        if position is None:
+            raise self._unknown(client)
+        return range(self._ends[position] - self.sizes[position], self._ends[position])
+
+    def _gather(self, rows: Rows) -> pa.Table:
+        return pa.concat_tables(self._records(*group) for group in grouped(rows, self._ends))
+
+    def _where(self, row: int) -> str:
+        [(position, offsets)] = grouped(np.array([row]), self._ends)
+        return f"{self._place(position)}, record {offsets[0] + 1}"
+
+    @cached_property
+    def _sampled_row_bytes(self) -> float:
+        rows = np.unique(np.linspace(0, self._ends[-1] - 1, 8).astype(np.int64))
+        return float(self._gather(rows).nbytes / len(rows))
+
+    def _row_bytes(self) -> float:
+        return self._sampled_row_bytes
+
+
+class SortedIds(Sequence[str]):
+    """Text ids in one array, which workers share, and found by bisection."""
+
+    def __init__(self, ids: Iterable[str]) -> None:
+        self._ids = np.array(sorted(ids), str)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        return self._ids[index].tolist()
+
+    def __contains__(self, client: object) -> bool:
+        return self.find(client) is not None
+
+    def find(self, client: object) -> int | None:
+        if not isinstance(client, str) or len(client) > self._ids.itemsize // 4:  # a longer one would widen the array
+            return None
+        position = int(self._ids.searchsorted(client))
+        return position if self[position : position + 1] == [client] else None
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
+
+
+def read_soon(path: Path, offset: int = 0, length: int = _PREFETCH_BYTES) -> None:
+    """Have the system fetch these bytes in the background, so that a disk's wait overlaps training."""
+    with suppress(OSError, AttributeError), path.open("rb", 0) as file:
+        os.posix_fadvise(file.fileno(), offset, min(length, _PREFETCH_BYTES), os.POSIX_FADV_WILLNEED)

@@ -1,0 +1,149 @@
+"""Columns as Arrow holds them, and as a batch shows them.
+
+A field's metadata says what its values mean: a flattened tensor's `shape`, or an `encoding` that is undone per batch.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
+
+from covey.data import images
+from covey.errors import DataError
+
+LARGEST_RECORD = 2**28
+"""The most bytes that one example may take, encoded."""
+
+
+class Values(Sequence[Any]):
+    """A batch's text, bytes or lists of varying length. They become Python objects only when they are looked at."""
+
+    def __init__(self, arrow: pa.Array) -> None:
+        self.arrow = arrow
+        """For `pyarrow.compute`, which works on the whole batch at once."""
+
+    def __len__(self) -> int:
+        return len(self.arrow)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int | np.integer):
+            return self.arrow[int(index)].as_py()
+        return Values(self.arrow.take(np.arange(len(self))[index]))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tolist())
+
+    def tolist(self) -> list[Any]:
+        values: list[Any] = self.arrow.to_pylist()
+        return values
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
+        return np.fromiter(self, object, len(self))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | Values) and self.tolist() == list(other)
+
+    def __repr__(self) -> str:
+        return f"Values({self.tolist()!r})"
+
+
+def field(name: str, kind: pa.DataType, **meaning: Any) -> pa.Field:
+    return pa.field(name, kind, metadata={"covey": json.dumps(meaning)} if meaning else None)
+
+
+def meaning(column: pa.Field) -> dict[str, Any]:
+    found: dict[str, Any] = json.loads(column.metadata[b"covey"]) if b"covey" in (column.metadata or {}) else {}
+    return found
+
+
+def tensor_field(name: str, dtype: DTypeLike, shape: Sequence[int] = ()) -> pa.Field:
+    kind = pa.from_numpy_dtype(np.dtype(dtype).newbyteorder("="))
+    return field(name, pa.list_(kind, math.prod(shape)), shape=list(shape)) if shape else field(name, kind)
+
+
+def multi_hot_field(name: str, classes: int) -> pa.Field:
+    return field(name, pa.list_(pa.int32()), encoding="multi-hot", classes=classes)
+
+
+def bytes_field(name: str, samples: Sequence[bytes]) -> pa.Field:
+    """Images, text or plain bytes, whichever the samples are."""
+    if any(map(images.is_image, samples)):
+        return field(name, pa.binary(), encoding="image", mode=images.common_mode(samples))
+    try:
+        b" ".join(samples).decode()
+    except UnicodeDecodeError:
+        return field(name, pa.binary())
+    return field(name, pa.string())
+
+
+def tensor_array(values: NDArray[Any], column: pa.Field) -> pa.Array:
+    """`values` in the column's type. Raises `ArrowInvalid` if that would change them by more than rounding."""
+    is_nested = pa.types.is_fixed_size_list(column.type)
+    flat = pa.array(values.astype(values.dtype.newbyteorder("="), copy=False).ravel())
+    flat = flat.cast(column.type.value_type if is_nested else column.type)
+    return pa.FixedSizeListArray.from_arrays(flat, type=column.type) if is_nested else flat
+
+
+def tensor_table(schema: pa.Schema, arrays: Sequence[NDArray[Any]]) -> pa.Table:
+    return pa.table([tensor_array(*pair) for pair in zip(arrays, schema, strict=True)], schema=schema)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def summary(column: pa.Field) -> str:
+    """The column's type as a batch shows it."""
+    own = meaning(column)
+    if own.get("encoding") == "multi-hot":
+        return f"float32[{own['classes']}], multi-hot"
+    if "encoding" in own:
+        return f"uint8[height, width{', 3' * (own['mode'] == 'RGB')}], kept encoded"
+    kind = column.type.value_type if "shape" in own else column.type
+    if _is_number(kind):
+        return f"{np.dtype(kind.to_pandas_dtype())}{own.get('shape', '')}"
+    return {"string": "text", "binary": "bytes"}.get(str(kind), str(kind))
+
+
+class Decoder:
+    """Turns rows into a batch: numbers into tensors, with NaN for missing ones, and the rest into `Values`."""
+
+    def __init__(self, schema: pa.Schema, image_size: tuple[int, int] | None = None) -> None:
+        self._columns = [(column.name, meaning(column), _is_number(column.type)) for column in schema]
+        self._image_size = image_size
+
+    def __call__(self, rows: pa.RecordBatch, where: Callable[[int], str]) -> dict[str, Any]:
+        """`where` names a row's file and record, for messages."""
+        batch: dict[str, Any] = {}
+        for (name, own, is_number), array in zip(self._columns, rows.columns, strict=True):
+            if is_number or "shape" in own:
+                batch[name] = _tensor(array, own.get("shape", ()))
+            elif own.get("encoding") == "multi-hot":
+                batch[name] = _multi_hot(array, own["classes"], name, where)
+            elif "encoding" in own:
+                batch[name] = images.decode(array.to_pylist(), own["mode"], self._image_size, where)
+            else:
+                batch[name] = Values(array)
+        return batch
+
+
+def _tensor(array: pa.Array, shape: Sequence[int]) -> Tensor:
+    values = array.flatten() if shape else array
+    if values.null_count and pa.types.is_boolean(values.type):
+        values = values.cast(pa.float32())
+    return torch.from_numpy(values.to_numpy(zero_copy_only=False, writable=True).reshape(len(array), *shape))
+
+
+def _multi_hot(array: pa.Array, classes: int, name: str, where: Callable[[int], str]) -> Tensor:
+    ids, rows = array.flatten().to_numpy(), np.arange(len(array)).repeat(np.diff(array.offsets.to_numpy()))
+    for at in np.flatnonzero((ids < 0) | (ids >= classes)):
+        raise DataError(f"{where(rows[at])}: {name} has the id {ids[at]}, but there are {classes} classes.")
+    hot = np.zeros((len(array), classes), np.float32)
+    hot[rows, ids] = 1
+    return torch.from_numpy(hot)

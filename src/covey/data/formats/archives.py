@@ -1,0 +1,73 @@
+"""Compressed files and archives, unpacked once into the cache."""
+
+import lzma
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from covey.data.cache import derived
+from covey.data.formats.listing import plain_name, unpacked
+from covey.data.progress import progress
+from covey.errors import DataError
+
+
+def decompressed(file: Path) -> Path:
+    """A plain copy of the file."""
+
+    def make(folder: Path) -> None:
+        copy_plain(file, folder / plain_name(file))
+
+    return derived(file, [file], "decompressed", make) / plain_name(file)
+
+
+def copy_plain(file: Path, target: Path) -> None:
+    with unpacked(file) as source, target.open("wb") as copy, progress(f"Unpacking {file.name}", "bytes") as advance:
+        while piece := source.read(2**20):
+            advance(copy.write(piece))
+
+
+def extracted(archive: Path) -> Path:
+    """A folder with the archive's files."""
+    return derived(archive, [archive], "extracted", lambda folder: extract(archive, folder))
+
+
+def extract(archive: Path, folder: Path, flatten: bool = False) -> None:
+    """Only plain files are written, and only inside `folder`: no link is ever made that a later file could follow."""
+    try:
+        with progress(f"Unpacking {archive.name}", "bytes") as advance:
+            for name, source in _members(archive):
+                inner = PurePosixPath(name.replace("\\", "/"))
+                if inner.is_absolute() or ".." in inner.parts or not inner.name or ":" in inner.parts[0]:
+                    raise DataError(
+                        f"{archive} has the entry {name!r}, which would land outside its folder. It is not unpacked."
+                    )
+                target = folder / (inner.name if flatten else inner)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with source, target.open("wb") as copy:
+                    while piece := source.read(2**20):
+                        advance(copy.write(piece))
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, RuntimeError) as error:
+        raise DataError(f"{archive} is cut short or damaged ({error}). Replace it with a whole copy.") from None
+
+
+def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    with unpacked(archive) as stream:
+        is_zip = stream.read(2) == b"PK"
+        stream.seek(0)
+        if is_zip:
+            with zipfile.ZipFile(archive) as zipped:
+                yield from ((entry.filename, zipped.open(entry)) for entry in zipped.infolist() if not entry.is_dir())
+            return
+        with tarfile.open(fileobj=stream, mode="r|") as tar:
+            while member := tar.next():
+                if member.isfile() and (source := tar.extractfile(member)):
+                    yield member.name, source
+                elif not member.isdir():
+                    raise DataError(
+                        f"{archive} has the link or device {member.name!r}. Unpack it yourself if you trust it."
+                    )
+        while stream.read(2**20):  # the compression's checksum comes last
+            pass

@@ -1,0 +1,47 @@
+"""A Hugging Face `datasets.Dataset`. It is imported, since its own files are mapped and not grouped by client."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from covey.data import images
+from covey.data.columnar import reading
+from covey.data.columns import field
+from covey.data.federated import known_column
+from covey.data.formats.importing import imported
+from covey.data.formats.tables.grouping import write_grouped
+from covey.data.formats.tables.spool import Part
+from covey.data.reading import Reading, Splits
+
+
+def open_hugging_face(dataset: Any, options: Reading) -> Splits:
+    options.only("a Hugging Face dataset", "client", "split_column", "require")
+    splits = dict(dataset) if isinstance(dataset, Mapping) else {"train": dataset}
+    for own in splits.values():
+        for name in filter(None, (options.client, options.split_column, *options.require)):
+            known_column(name, own.column_names, "The dataset")
+    parts = [Part(f"the dataset's {name} split", name, "all", _batches(own)) for name, own in splits.items()]
+    source = Path("hugging-face-" + "-".join(f"{own._fingerprint}-{name}" for name, own in splits.items()))
+    return imported("Hugging Face", source, [], options, lambda store: write_grouped(parts, store, options))
+
+
+def _batches(dataset: Any) -> Iterator[pa.Table]:
+    kinds = {name: type(feature).__name__ for name, feature in dataset.features.items()}
+    fields: dict[str, pa.Field] = {}
+    for table in dataset.with_format("arrow").iter(256):
+        arrays = []
+        for name in table.column_names:
+            array = table[name].combine_chunks()
+            if kinds[name] == "Image":
+                with reading(Path()):
+                    contents = [own and (own["bytes"] or Path(own["path"]).read_bytes()) for own in array.to_pylist()]
+                array = pa.array(contents, pa.binary())
+                if name not in fields:
+                    fields[name] = field(name, array.type, encoding="image", mode=images.common_mode(contents))
+            elif isinstance(array, pa.ExtensionArray):
+                array = array.storage
+            arrays.append(array)
+            fields.setdefault(name, field(name, array.type))
+        yield pa.table(arrays, schema=pa.schema(map(fields.get, table.column_names)))

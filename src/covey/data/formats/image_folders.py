@@ -1,0 +1,57 @@
+"""`[<split>/]<client>/[<class>/]<image>`. The list of files is imported, and the images are read where they lie."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+
+from covey.data import images
+from covey.data.columns import field
+from covey.data.formats.importing import imported
+from covey.data.formats.listing import files_in, folders_in, split_folders
+from covey.data.reading import Reading, Splits
+from covey.data.store.writer import StoreWriter
+from covey.errors import DataError
+
+
+def pictures_under(folder: Path, depth: int = 4) -> Iterator[Path]:
+    yield from (file for file in files_in(folder) if file.suffix.lower() in images.SUFFIXES)
+    for inner in folders_in(folder) if depth else ():
+        yield from pictures_under(inner, depth - 1)
+
+
+def open_image_folders(path: Path, options: Reading) -> Splits:
+    options.only("image folders")
+    splits = split_folders(path)
+
+    def fill(store: StoreWriter) -> None:
+        depths = {
+            len(file.relative_to(folder).parts): file for folder in splits.values() for file in pictures_under(folder)
+        }
+        if set(depths) not in ({2}, {3}):
+            raise DataError(
+                f"Images should all lie in <client>/ or all in <client>/<class>/, but {path} has "
+                f"{' and '.join(str(file.relative_to(path)) for file in depths.values())}. Move them."
+            )
+        classes = (
+            sorted({file.parent.name for folder in splits.values() for file in pictures_under(folder)})
+            if 3 in depths
+            else []
+        )
+        labels = {name: label for label, name in enumerate(classes)}
+        firsts = (next(pictures_under(client), None) for folder in splits.values() for client in folders_in(folder))
+        mode = images.common_mode(map(str, islice(filter(None, firsts), 256)))
+        picture = field("image", pa.string(), encoding="image-file", mode=mode)
+        schema = pa.schema([picture, *([field("label", pa.int64(), names=classes)] if classes else [])])
+        for split, folder in splits.items():
+            for client in folders_in(folder):
+                files = pictures_under(client)
+                while some := list(islice(files, 4096)):
+                    columns = {"image": list(map(str, some)), "label": [labels.get(file.parent.name) for file in some]}
+                    store.split(split).add(
+                        client.name, pa.table([columns[name] for name in schema.names], schema=schema)
+                    )
+
+    listed = (file for folder in splits.values() for file in pictures_under(folder))
+    return imported("image folders", path, listed, options, fill)

@@ -1,0 +1,188 @@
+"""Which format a path holds: by its first bytes where they tell, and otherwise by names.
+
+Each reader is imported only when its format is met, so that the others' libraries need not be installed.
+"""
+
+import glob
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from covey.data.formats import archives
+from covey.data.formats.fixed_records import CIFAR_NAME, IDX_NAME, open_cifar, open_idx
+from covey.data.formats.image_folders import open_image_folders, pictures_under
+from covey.data.formats.listing import (
+    SPLIT_NAMES,
+    files_in,
+    folders_in,
+    is_compressed,
+    plain_name,
+    split_folders,
+    split_of,
+    unpacked,
+)
+from covey.data.reading import Reading, Splits
+from covey.data.store.manifest import MANIFEST
+from covey.data.store.reader import open_store
+from covey.errors import DataError
+
+_TABLES = re.compile(r"(?i).*\.(csv|tsv|tab|data|jsonl|ndjson|parquet|pq)")
+_JSON = re.compile(r"(?i).*\.json")
+_HDF5 = re.compile(r"(?i).*\.(h5|hdf5)")
+_SQLITE = re.compile(r"(?i).*\.(sqlite3?|db)")
+_TFRECORD = re.compile(r".*\.tfrecords?")
+_FLAIR = re.compile(r"labels_and_metadata\.json|flair_metadata\.json")
+
+
+def recognize(path: Path, options: Reading) -> Splits:
+    if path.is_dir():
+        return _folder(path, options)
+    if path.exists():
+        return _file(path, options)
+    matches = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
+    if not matches:
+        raise DataError(f"There is no file or folder {path}.")
+    return _tables(path, _by_split(matches), options)
+
+
+def _file(path: Path, options: Reading) -> Splits:
+    with path.open("rb") as file:
+        raw = file.read(512)
+    # A plain TFRecord file can begin with gzip's mark by chance, so its own checksum is asked first.
+    if _is_tfrecord(raw) or (_TFRECORD.fullmatch(path.name) and not is_compressed(raw)):
+        from covey.data.formats.tfrecord import open_tfrecords
+
+        return open_tfrecords(path, options)
+    with unpacked(path) as stream:
+        head, name = stream.read(512), plain_name(path)
+    if head.startswith(b"SQLite format 3\0"):
+        from covey.data.formats.tff_sqlite import open_sqlite
+
+        return open_sqlite(path, options)
+    if name.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise DataError(f"{path} is a spreadsheet. Save it as CSV.")
+    if head.startswith(b"PK\3\4") or head[257:262] == b"ustar":
+        return _folder(archives.extracted(path), options)
+    if is_compressed(raw) and (head.startswith((b"\x89HDF", b"PAR1")) or _is_tfrecord(head)):
+        return _file(archives.decompressed(path), options)
+    if head.startswith(b"\x89HDF"):
+        return _hdf5([path], options)
+    if path.name == MANIFEST:
+        return _folder(path.parent, options)
+    if (
+        re.match(rb"(\xef\xbb\xbf)?\s*[^\n,;\t]{1,80}:\r?\n[^\r\n]", head)
+        and name.endswith(".txt")
+        and not options.client
+    ):
+        from covey.data.formats.speeches import open_speeches
+
+        return open_speeches(path, options)
+    if name.lower().endswith((".txt", ".dat")):
+        return _tables(path, {"train": [path]}, options)
+    return _by_name(path, {split_of(path) or "train": [path]}, options) or _unknown(path)
+
+
+def _folder(path: Path, options: Reading) -> Splits:
+    if (path / MANIFEST).exists():
+        options.only("a store")
+        return open_store(path)
+    own, splits = files_in(path), {name: files_in(folder) for name, folder in split_folders(path).items()}
+    if metadata := _named(own, _FLAIR):
+        return _by_name(path, {"train": metadata}, options) or _unknown(path)
+    first = next((file for files in splits.values() for file in files), None)
+    if first and (
+        _named([file for files in splits.values() for file in files], _TFRECORD) or _is_tfrecord(_head(first))
+    ):
+        from covey.data.formats.tfrecord import open_tfrecords
+
+        return open_tfrecords(path, options)
+    if found := _by_name(path, splits, options):
+        return found
+    inner = folders_in(path)
+    if next(pictures_under(path), None) and not (len(inner) == 1 and _is_wrapper(inner[0])):
+        return open_image_folders(path, options)
+    if len(inner) == 1:  # as an archive's top folder
+        return _folder(inner[0], options)
+    databases = _named(own, _SQLITE)
+    return _file(databases[0], options) if len(databases) == 1 else _unknown(path)
+
+
+def _by_name(path: Path, splits: dict[str, list[Path]], options: Reading) -> Splits | None:
+    files = [file for own in splits.values() for file in own]
+
+    def matching(pattern: re.Pattern[str]) -> dict[str, list[Path]]:
+        found = {name: chosen for name, own in splits.items() if (chosen := _named(own, pattern))}
+        return _by_split(found["train"]) if list(found) == ["train"] else found
+
+    if metadata := _named(files, _FLAIR):
+        from covey.data.formats.flair import open_flair
+
+        return open_flair(metadata[0], options)
+    readers: list[tuple[re.Pattern[str], Callable[[Sequence[Path], Reading], Splits]]]
+    readers = [(CIFAR_NAME, open_cifar), (IDX_NAME, open_idx), (_HDF5, _hdf5)]
+    for pattern, reader in readers:
+        if chosen := _named(files, pattern):
+            return reader(chosen, options)
+    if tables := matching(_TABLES):
+        return _tables(path, tables, options)
+    if leaves := matching(_JSON):
+        from covey.data.formats.leaf import open_leaf
+
+        return open_leaf(path, leaves, options)
+    return None
+
+
+def _named(files: Sequence[Path], pattern: re.Pattern[str]) -> list[Path]:
+    return [file for file in files if pattern.fullmatch(plain_name(file))]
+
+
+def _by_split(files: list[Path]) -> dict[str, list[Path]]:
+    """Files such as train.csv and test.csv are splits. Any others are all of one split."""
+    stems = [Path(plain_name(file)).stem.lower() for file in files]
+    if set(stems) <= set(SPLIT_NAMES) and len(set(stems)) == len(files):
+        return {stem: [file] for stem, file in zip(stems, files, strict=True)}
+    named = {split_of(file) for file in files}
+    if None in named:
+        return {"train": files}
+    return {str(name): [file for file in files if split_of(file) == name] for name in sorted(map(str, named))}
+
+
+def _is_wrapper(folder: Path) -> bool:
+    """Whether a folder's only subfolder holds a dataset, and is not its only client."""
+    deepest = next(pictures_under(folder), None)
+    return bool(_named(files_in(folder), _FLAIR)) or (
+        deepest is not None and len(deepest.relative_to(folder).parts) > 2 and folder.name not in SPLIT_NAMES
+    )
+
+
+def _head(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(12)
+
+
+def _is_tfrecord(head: bytes) -> bool:
+    if head[4:8] != bytes(4) or not any(head[:4]):  # no length, so no need for the checksum's library
+        return False
+    from covey.data.formats.tfrecord import begins_like_one
+
+    return begins_like_one(head)
+
+
+def _hdf5(files: Sequence[Path], options: Reading) -> Splits:
+    from covey.data.formats.tff_hdf5 import open_hdf5
+
+    return open_hdf5(files, options)
+
+
+def _tables(path: Path, splits: dict[str, list[Path]], options: Reading) -> Splits:
+    from covey.data.formats.tables.files import open_tables
+
+    return open_tables(path, splits, options)
+
+
+def _unknown(path: Path) -> Splits:
+    raise DataError(
+        f"{path} is in no format that Covey knows. It reads its own stores; TensorFlow Federated's SQLite, HDF5 and "
+        "TFRecord files; FLAIR; LEAF JSON; CIFAR's binary batches; IDX; image folders; CSV, JSON Lines and Parquet; "
+        "and archives of these. For anything else, use data.write."
+    )

@@ -1,0 +1,23 @@
+"""Stack Overflow's word and tag counts."""
+
+import json
+import os
+from pathlib import Path
+
+from covey.errors import DataError
+
+
+def read_counts(path: str | os.PathLike[str]) -> dict[str, int]:
+    """`stackoverflow.word_count` or `stackoverflow.tag_count`, most frequent first. Ties keep the file's order."""
+    try:
+        text = Path(path).expanduser().read_text("utf-8-sig")
+        is_json = text.lstrip().startswith("{") and text.rstrip().endswith("}")
+        pairs = (
+            json.loads(text).items() if is_json else (line.rsplit(None, 1) for line in text.split("\n") if line.strip())
+        )
+        return dict(sorted(((word, int(count)) for word, count in pairs), key=lambda pair: -pair[1]))
+    except (OSError, ValueError, TypeError) as error:
+        raise DataError(
+            f"Cannot read counts from {path}: {error}. It should be lines of a word and its count, or one JSON object. "
+            "`covey data download stackoverflow` fetches the official ones."
+        ) from None

@@ -1,0 +1,116 @@
+"""What a dataset looks like: its sizes, its columns, and how its labels differ from client to client."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from covey.core import ClientId, Key
+from covey.data.columnar import Columnar
+from covey.data.federated import FederatedData
+from covey.errors import DataError
+
+_USUAL_LABELS = ("label", "labels", "y", "target", "class", "image_class")
+_CLIENTS, _CLASSES, _EXAMPLES = 20, 64, 2000
+_SHADES = " .:-=+*#%@"
+
+
+def overview(data: Columnar) -> str:
+    quantiles = np.quantile(data.sizes, [0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99, 1], method="nearest")
+    names = ("min", "10%", "25%", "median", "75%", "90%", "99%", "max")
+    width = max(len(printable(name)) for name in data.columns)
+    return "\n".join(
+        [
+            f"clients   {len(data.client_ids):,}",
+            f"examples  {int(data.sizes.sum()):,}",
+            "sizes     " + ", ".join(f"{name} {size:,}" for name, size in zip(names, quantiles.tolist(), strict=True)),
+            *(
+                f"{'columns' * (at == 0):<10}{printable(name):<{width}}  {kind}"
+                for at, (name, kind) in enumerate(data.columns.items())
+            ),
+        ]
+    )
+
+
+def usual_label(data: Columnar) -> str | None:
+    return next((name for name in _USUAL_LABELS if name in data.columns), None)
+
+
+def printable(value: Any) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    text = format(value, "g") if isinstance(value, float) else str(value)
+    return text if text.isprintable() else ascii(text)
+
+
+@dataclass(frozen=True)
+class LabelSkew:
+    """Each label's share within a sample of clients."""
+
+    label: str
+    clients: list[ClientId]
+    classes: list[Any]
+    shares: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, data: FederatedData, label: str) -> "LabelSkew":
+        filled = np.flatnonzero(data.sizes)
+        chosen = np.sort(Key(0).rng().choice(filled, min(_CLIENTS, len(filled)), replace=False))
+        clients, labels = [data.client_ids[at] for at in chosen.tolist()], data.select([label])
+        counts = [
+            _count(next(labels.batches(client, _EXAMPLES, shuffle=True, limit=_EXAMPLES))[label], label)
+            for client in clients
+        ]
+        classes = sorted(value for value, _ in sum(counts, Counter()).most_common(_CLASSES))
+        shares = np.array([[own[value] / max(own.total(), 1) for value in classes] for own in counts])
+        return cls(label, clients, classes, shares)
+
+    def __str__(self) -> str:
+        if not self.classes:
+            return f"The sampled clients have no values of {printable(self.label)}."
+        names = [printable(client)[:24] for client in self.clients]
+        width, cell = max(map(len, names)), max(1, min(4, _CLASSES // len(self.classes)))
+        levels = np.ceil(self.shares / self.shares.max() * (len(_SHADES) - 1)).astype(int)
+        rows = (
+            f"  {name:<{width}} |{''.join(_SHADES[level] * cell for level in own)}|"
+            for name, own in zip(names, levels, strict=True)
+        )
+        first, last = printable(self.classes[0]), printable(self.classes[-1])
+        title = f"Shares of {printable(self.label)} ({first} to {last}) in {len(names)} clients"
+        return "\n".join([f"{title}; @ is {self.shares.max():.0%}", *rows])
+
+    def save(self, path: Path) -> None:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(8, 1.5 + 0.25 * len(self.clients)), layout="constrained")
+        axes, step = figure.subplots(), -(-len(self.classes) // 20) or 1
+        figure.colorbar(
+            axes.imshow(self.shares, cmap="Blues", vmin=0, aspect="auto"), label="share of the client's labels"
+        )
+        axes.set_yticks(range(len(self.clients)), [printable(own)[:24] for own in self.clients], parse_math=False)
+        axes.set_xticks(
+            range(0, len(self.classes), step), [printable(own)[:12] for own in self.classes[::step]], parse_math=False
+        )
+        axes.set_xlabel(printable(self.label), parse_math=False)
+        axes.set_ylabel("client")
+        try:
+            figure.savefig(path, dpi=150)
+        except (OSError, ValueError) as error:
+            raise DataError(f"Could not save the plot as {path}: {error}") from None
+
+
+def _count(labels: Any, name: str) -> Counter[Any]:
+    is_multi_hot = isinstance(labels, Tensor) and labels.ndim == 2
+    try:
+        return Counter(
+            value
+            for value in (labels.nonzero()[:, 1] if is_multi_hot else labels).tolist()
+            if value is not None and value == value
+        )
+    except TypeError:
+        raise DataError(
+            f"The column {name!r} does not hold one label per example. Choose another with --label."
+        ) from None

@@ -1,0 +1,44 @@
+"""What a user can say about how files are to be read."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
+
+from pydantic import Field
+
+from covey.core import Record
+from covey.core.part import Count, OneOrSeveral
+from covey.errors import SettingsError
+
+if TYPE_CHECKING:
+    from covey.data.columnar import Columnar
+
+Splits: TypeAlias = Mapping[str, Callable[[], "Columnar"]]
+"""A dataset's splits by name. Each is opened only when it is called."""
+
+Names: TypeAlias = Annotated[tuple[str, ...], OneOrSeveral]
+
+
+class Reading(Record):
+    client: str | None = None
+    """The column of a table that says whose each row is. Without it, each file is one client."""
+    split_column: str | None = None
+    names: Names | None = None
+    """The columns of a CSV file that has no header."""
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    missing_values: Names = ()
+    """What stands for a missing value in a CSV file, besides the usual marks."""
+    require: Names = ()
+    """Rows of a table that lack a value in one of these columns are left out, and counted."""
+    shapes: dict[str, tuple[Count, ...]] = {}  # noqa: RUF012 (pydantic copies defaults)
+    """The shapes of `tf.train.Example` features, which the files do not store."""
+    ragged: Names = ()
+    """`tf.train.Example` features whose length varies."""
+    image_size: tuple[Count, Count] | None = None
+    """Resize encoded images to this height and width."""
+
+    def only(self, format: str, *allowed: str) -> None:
+        for name, own in Reading.model_fields.items():
+            if getattr(self, name) != own.default and name not in (*allowed, "image_size"):
+                raise SettingsError(f"{name} does not apply to {format}. Leave it out.")

@@ -1,0 +1,154 @@
+"""From Python values, and from opened files, into a store."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+from torch import Tensor
+
+from covey.core import ClientId
+from covey.data import images
+from covey.data.columnar import RUN_BYTES, Columnar, reading
+from covey.data.columns import Values, bytes_field, field, meaning, tensor_array, tensor_field
+from covey.data.federated import FederatedData, plain_id
+from covey.data.store.writer import SplitWriter
+from covey.errors import DataError
+
+_MISFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
+
+
+def copy_clients(source: FederatedData, split: SplitWriter) -> None:
+    """Files are copied without decoding, and images that lie in files of their own move into the store."""
+    if not isinstance(source, Columnar) or source._image_size:
+        pieces = ((client, batch) for client in source.client_ids for batch in _batches(source, client))
+        write_clients(pieces, split)
+        return
+    for client, size in zip(source.client_ids, source.sizes, strict=True):
+        split.index.add(client, int(size))
+    linked = [column for column in source._shown if meaning(column).get("encoding") == "image-file"]
+    step = 64 if linked else 8 * source._grain().run
+    for start in range(0, split.index.rows, step):
+        table = source._gather(np.arange(start, min(start + step, split.index.rows))).select(source._shown.names)
+        for column in linked:
+            with reading(Path()):
+                contents = [Path(name).read_bytes() for name in table[column.name].to_pylist()]
+            embedded = field(column.name, pa.binary(), **meaning(column) | {"encoding": "image"})
+            table = table.set_column(table.column_names.index(column.name), embedded, pa.array(contents, pa.binary()))
+        split.extend(table)
+
+
+def _batches(source: FederatedData, client: ClientId) -> Iterable[Any]:
+    return source.batches(client, 256) if source.size(client) else [{}]
+
+
+def write_clients(clients: Iterable[Any], split: SplitWriter) -> None:
+    """Small clients are converted many at a time, since each call into Arrow costs microseconds."""
+    pending: list[tuple[ClientId, dict[str, Any]]] = []
+    held = 0
+    for entry in clients:
+        if not isinstance(entry, tuple | list) or len(entry) != 2 or not isinstance(entry[1], Mapping):
+            raise DataError(f"Each client should be a pair (id, {{column: values}}), but one is {reprlib.repr(entry)}.")
+        client = plain_id(entry[0])
+        try:
+            columns = {name: _owned(values) for name, values in entry[1].items()}
+            [rows] = {len(values) for values in columns.values()} or {0}
+        except (TypeError, ValueError):
+            raise DataError(
+                f"Client {client!r}: each column needs a list or an array with one entry per example."
+            ) from None
+        split.index.add(client, rows)
+        if rows:
+            pending.append((client, columns))
+            held += 256 + sum(map(_rough_bytes, columns.values()))
+        if held >= 4 * RUN_BYTES:
+            split.extend(_table(pending, split.schema))
+            pending, held = [], 0
+    if pending:
+        split.extend(_table(pending, split.schema))
+
+
+def _owned(values: Any) -> Any:
+    """A copy, since the caller may fill the same array again before this one is converted."""
+    if isinstance(values, Values | pa.Array | pa.ChunkedArray):
+        return values.arrow if isinstance(values, Values) else values
+    if isinstance(values, str | bytes | Mapping):
+        raise TypeError
+    if isinstance(values, list | tuple):
+        if values and isinstance(values[0], Image.Image):
+            return [images.as_png(image) for image in values]
+        return (
+            [np.array(own) for own in values] if values and isinstance(values[0], Tensor | np.ndarray) else list(values)
+        )
+    array = np.array(values.numpy(force=True) if isinstance(values, Tensor) else values)
+    return array if array.dtype.kind in "biuf" else _owned(array.tolist())
+
+
+def _rough_bytes(values: Any) -> int:
+    if not isinstance(values, list):
+        return int(values.nbytes)
+    return len(values) * (32 + (len(values[0]) if isinstance(values[0], str | bytes) else 32 * np.size(values[0])))
+
+
+def _table(pending: list[tuple[ClientId, dict[str, Any]]], schema: pa.Schema | None) -> pa.Table:
+    first, first_columns = pending[0]
+    try:
+        schema = schema or pa.schema(_field(name, [own.get(name, []) for _, own in pending]) for name in first_columns)
+    except _MISFIT as error:
+        raise DataError(f"Client {first!r}, or one soon after it, has values that cannot be stored: {error}.") from None
+    names = set(schema.names)
+    for client, columns in pending:
+        if columns.keys() != names:
+            raise DataError(f"Client {client!r} has the columns {sorted(columns)}, but the first has {sorted(names)}.")
+    arrays = []
+    for column in schema:
+        try:
+            arrays.append(_array([own[column.name] for _, own in pending], column))
+        except _MISFIT:
+            arrays.append(pa.concat_arrays([_blamed(client, own[column.name], column) for client, own in pending]))
+    return pa.table(arrays, schema=schema)
+
+
+def _blamed(client: ClientId, values: Any, column: pa.Field) -> pa.Array:
+    try:
+        return _array([values], column)
+    except _MISFIT as error:
+        raise DataError(
+            f"Client {client!r}: {column.name} does not fit the first clients' type, {column.type} ({error}). "
+            "Give every client the same type and shape; give lists of varying length as Python lists."
+        ) from None
+
+
+def _field(name: str, parts: list[Any]) -> pa.Field:
+    """Arrays are tensors of one shape. Python lists within lists may vary in length."""
+    first = parts[0]
+    if isinstance(first, list) and isinstance(first[0], np.ndarray):
+        if len({own.shape for part in parts for own in part}) == 1:
+            return tensor_field(name, first[0].dtype, first[0].shape)
+        return field(name, pa.list_(pa.from_numpy_dtype(first[0].dtype)))
+    if isinstance(first, np.ndarray):
+        return tensor_field(name, first.dtype, first.shape[1:])
+    kind = pa.array([value for part in parts for value in part]).type if isinstance(first, list) else first.type
+    if pa.types.is_binary(kind):
+        column = bytes_field(name, [value for value in pa.array(first[:32], kind).to_pylist() if value])
+        return column if meaning(column) else field(name, kind)
+    return field(name, kind, **{"shape": [kind.list_size]} if pa.types.is_fixed_size_list(kind) else {})
+
+
+def _array(parts: list[Any], column: pa.Field) -> pa.Array:
+    shape = tuple(meaning(column).get("shape", ()))
+    if all(isinstance(part, pa.Array | pa.ChunkedArray) for part in parts):
+        chunks = [chunk for part in parts for chunk in getattr(part, "chunks", [part])]
+        return pa.concat_arrays(chunks).cast(column.type)
+    if shape or all(isinstance(part, np.ndarray) for part in parts):
+        joined = np.concatenate(parts)
+        if joined.shape[1:] != shape:
+            raise ValueError(f"its shape is {list(joined.shape[1:])}, not {list(shape)}")
+        return tensor_array(joined, column)
+    array = pa.array([value for part in parts for value in (part.to_pylist() if isinstance(part, pa.Array) else part)])
+    if pa.types.is_string(array.type) != pa.types.is_string(column.type) and array.null_count < len(array):
+        raise TypeError("text and other values are mixed")
+    return array.cast(column.type)

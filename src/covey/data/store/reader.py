@@ -1,0 +1,127 @@
+"""Reading a store by offset. Mapped pages would count as the process's memory, and an enclave refuses them."""
+
+import functools
+import logging
+import zlib
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from covey.core import ClientId
+from covey.data.columnar import Columnar, read_soon, reading
+from covey.data.examples import Rows
+from covey.data.order import grouped
+from covey.data.reading import Splits
+from covey.data.store.index import ENDS, IDS, LOOKUP, Index
+from covey.data.store.manifest import read_splits
+from covey.errors import DataError
+
+logger = logging.getLogger("covey")
+
+ROWS, PAGES = "rows.arrows", "pages.i64"
+INDEX_FILES = (ENDS, IDS, LOOKUP, PAGES)
+
+
+def open_store(store: Path, format: str = "Covey store") -> Splits:
+    return {name: functools.partial(Store, store, split, format) for name, split in read_splits(store).items()}
+
+
+def index_checksum(folder: Path) -> int:
+    crc = 0
+    for name in INDEX_FILES:
+        with (folder / name).open("rb") as file:
+            while piece := file.read(2**20):
+                crc = zlib.crc32(piece, crc)
+    return crc
+
+
+class Store(Columnar):
+    def __init__(self, store: Path, split: dict[str, Any], format: str) -> None:
+        self.format, self._folder = format, store / split["folder"]
+        self._file = self._folder / ROWS
+        with reading(self._folder):
+            if index_checksum(self._folder) != split["crc32"]:
+                raise self._damaged(f"the index in {self._folder} does not match its checksum")
+            # The first entry is the schema's, so entry i + 1 ends page i.
+            self._row_ends, self._byte_ends, self._crcs = (
+                np.fromfile(self._folder / PAGES, "<i8").reshape(-1, 3).T.copy()
+            )
+            if self._file.stat().st_size < self._byte_ends[-1]:
+                raise self._damaged(f"{self._file} is cut short")
+        self.schema = pa.ipc.read_schema(self._message(0))
+        self._index = Index(self._folder)
+        self._recent: dict[ClientId, range] = {}
+        self._last_page: tuple[int, pa.RecordBatch] | None = None
+        for note in split["notes"]:
+            logger.warning("%s", note)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A handle, with nothing that grows with the population."""
+        kept = {name: own for name, own in vars(self).items() if name not in ("sizes", "_ends")}
+        return kept | {"_recent": {}, "_last_page": None}
+
+    @property
+    def client_ids(self) -> Sequence[ClientId]:
+        return self._index
+
+    @cached_property
+    def sizes(self) -> Rows:
+        return self._index.sizes()
+
+    def prefetch(self, clients: Iterable[ClientId]) -> None:
+        for span in filter(None, map(self._span, clients)):
+            first, last = self._row_ends.searchsorted([span.start, span.stop - 1], "right")
+            read_soon(
+                self._file, int(self._byte_ends[first - 1]), int(self._byte_ends[last] - self._byte_ends[first - 1])
+            )
+
+    def _span(self, client: ClientId) -> range:
+        if client not in self._recent:
+            span = self._index.span(client)
+            if span is None:
+                raise self._unknown(client)
+            if len(self._recent) >= 1024:
+                self._recent.clear()
+            self._recent[client] = span
+        return self._recent[client]
+
+    def _bounds(self) -> Rows:
+        bounds: Rows = self._row_ends
+        return bounds
+
+    def _row_bytes(self) -> float:
+        return float(self._byte_ends[-1] / self._row_ends[-1])
+
+    def _gather(self, rows: Rows) -> pa.Table:
+        pieces = []
+        for number, offsets in grouped(rows, self._row_ends):
+            page = self._page(number)
+            is_whole = len(offsets) == len(page) and (offsets[1:] > offsets[:-1]).all()
+            pieces.append(page if is_whole else page.take(offsets))  # a slice would keep all of the page alive
+        return pa.Table.from_batches(pieces, self.schema)
+
+    def _page(self, number: int) -> pa.RecordBatch:
+        if self._last_page is None or self._last_page[0] != number:
+            self._last_page = number, pa.ipc.read_record_batch(self._message(number), self.schema)
+        return self._last_page[1]
+
+    def _message(self, number: int) -> pa.Buffer:
+        start = int(self._byte_ends[number - 1]) if number else 0
+        with reading(self._file), self._file.open("rb", 0) as file:
+            file.seek(start)
+            content = file.read(int(self._byte_ends[number]) - start)
+        if zlib.crc32(content) != self._crcs[number]:
+            first = self._where(int(self._row_ends[number - 1])) if number else f"{self._file}, the schema"
+            raise self._damaged(f"{first}: the page that begins here does not match its checksum")
+        return pa.py_buffer(content)
+
+    def _where(self, row: int) -> str:
+        [(position, offsets)] = grouped(np.array([row]), self._ends)
+        return f"{self._file}, client {self._index[position]!r}, record {offsets[0] + 1}"
+
+    def _damaged(self, what: str) -> DataError:
+        return DataError(f"The store is damaged: {what}. Delete {self._folder.parent}, and write or import it again.")

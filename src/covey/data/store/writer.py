@@ -1,0 +1,139 @@
+"""Writing a store, in memory that does not grow with the rows."""
+
+import re
+import secrets
+import shutil
+import zlib
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from covey.core import ClientId
+from covey.core.files import locked, sync
+from covey.data.cache import storing
+from covey.data.columnar import RUN_BYTES
+from covey.data.columns import LARGEST_RECORD
+from covey.data.progress import progress
+from covey.data.store.index import IndexWriter
+from covey.data.store.manifest import MANIFEST, read_splits, write_splits
+from covey.data.store.reader import PAGES, ROWS, index_checksum
+from covey.errors import DataError, SettingsError
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+class SplitWriter:
+    """Takes rows, and beside them word of whose they are."""
+
+    def __init__(self, folder: Path, advance: Callable[[int], None]) -> None:
+        folder.mkdir()
+        self.folder, self._advance = folder, advance
+        self.index = IndexWriter(folder)
+        self.notes: list[str] = []
+        """Warnings to repeat whenever the split is opened."""
+        self.schema: pa.Schema | None = None
+        self._pending: list[pa.Table] = []
+        self._pending_bytes = self._rows = self._bytes = 0
+        self._pages = array("q")
+
+    def add(self, client: ClientId, table: pa.Table) -> None:
+        self.index.add(client, len(table))
+        self.extend(table)
+
+    def extend(self, table: pa.Table) -> None:
+        if self.schema is None:
+            self.schema = table.schema
+            self._append(table.schema.serialize(), rows=0)
+        self._pending.append(table)
+        self._pending_bytes += table.nbytes
+        if self._pending_bytes >= 4 * RUN_BYTES:
+            self._flush()
+        self._advance(len(table))
+
+    def close(self) -> dict[str, Any]:
+        if not self.index.rows:
+            raise DataError("There are no examples to store.")
+        self._flush()
+        assert self._rows == self.index.rows
+        with (self.folder / ROWS).open("ab") as file:
+            file.write(_END_OF_STREAM)
+        self.index.close()
+        np.array(self._pages, "<i8").tofile(self.folder / PAGES)
+        for path in (*self.folder.iterdir(), self.folder):
+            sync(path)
+        counts = {"clients": len(self.index), "examples": self._rows}
+        return {"folder": self.folder.name, **counts, "crc32": index_checksum(self.folder), "notes": self.notes}
+
+    def _flush(self) -> None:
+        if self._pending:
+            for rows in pa.concat_tables(self._pending).combine_chunks().to_batches():
+                self._write_pages(rows)
+        self._pending, self._pending_bytes = [], 0
+
+    def _write_pages(self, rows: pa.RecordBatch) -> None:
+        size = rows.nbytes
+        if len(rows) > 1 and size > 1.5 * RUN_BYTES:
+            step = min(max(1, -(-len(rows) // round(size / RUN_BYTES))), len(rows) - 1)
+            for start in range(0, len(rows), step):
+                self._write_pages(rows.slice(start, step))
+        elif size > LARGEST_RECORD:
+            raise DataError(f"Example {self._rows + 1} takes {size:,} bytes, and the limit is 256 MiB. Cut it up.")
+        elif len(rows):
+            self._append(rows.serialize(), len(rows))
+
+    def _append(self, message: pa.Buffer, rows: int) -> None:
+        with (self.folder / ROWS).open("ab") as file:
+            file.write(message)
+        self._rows, self._bytes = self._rows + rows, self._bytes + len(message)
+        self._pages.extend((self._rows, self._bytes, zlib.crc32(message)))
+
+
+class StoreWriter:
+    def __init__(self, store: Path, existing: set[str], advance: Callable[[int], None]) -> None:
+        self.folder, self._existing, self._advance = store, existing, advance
+        self.splits: dict[str, SplitWriter] = {}
+
+    def split(self, name: str) -> SplitWriter:
+        if name in self._existing:
+            raise SettingsError(
+                f"{self.folder} has a split {name!r} already. Replace it with --overwrite (overwrite=True)."
+            )
+        if name not in self.splits:
+            self.splits[name] = SplitWriter(self.folder / f"split-{secrets.token_hex(6)}", self._advance)
+        return self.splits[name]
+
+
+@contextmanager
+def writing_store(store: Path, doing: str, overwrite: bool = False) -> Iterator[StoreWriter]:
+    """The splits written in the block join the store together at its end, or not at all."""
+    with storing(store), ExitStack() as held:
+        is_new = not (store / MANIFEST).exists()
+        if is_new and store.exists() and (store.is_file() or not all(map(_is_ours, store.iterdir()))):
+            raise SettingsError(f"{store} exists and is not a store. Choose a new or empty folder.")
+        held.enter_context(locked(store, SettingsError(f"Another process is writing {store}. Wait for it.")))
+        splits = read_splits(store) if (store / MANIFEST).exists() else {}
+        held.callback(_delete_unlisted, store)
+        writer = StoreWriter(
+            store, set() if overwrite else set(splits), held.enter_context(progress(doing, "examples"))
+        )
+        yield writer
+        if not writer.splits:
+            raise DataError(f"{doing}: there are no examples to store.")
+        write_splits(store, splits | {name: split.close() for name, split in writer.splits.items()})
+
+
+def _is_ours(path: Path) -> bool:
+    return path.name.startswith(".") or re.fullmatch(r"split-[0-9a-f]{12}|store\.json\.partial", path.name) is not None
+
+
+def _delete_unlisted(store: Path) -> None:
+    """Replaced splits, and what a failed or killed writer left."""
+    listed = {split["folder"] for split in read_splits(store).values()} if (store / MANIFEST).exists() else set()
+    for folder in store.glob("split-*"):
+        if folder.name not in listed and _is_ours(folder):
+            shutil.rmtree(folder)

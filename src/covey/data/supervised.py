@@ -1,0 +1,190 @@
+"""From named columns to `(inputs, targets)`, with no code of the user's."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core import Record
+from covey.core.part import describe
+from covey.data.federated import FederatedData, known_column
+from covey.data.reading import Names
+from covey.data.views import Mapped
+from covey.errors import DataError, SettingsError
+
+_MOST_CATEGORIES = 10_000
+
+
+class Supervised(Record):
+    """Which columns are the inputs and the target, and how they become numbers."""
+
+    label: str = "label"
+    features: Names | None = None
+    """By default every other column. They become one vector, or a lone image (channels, height, width)."""
+    categories: Names | dict[str, tuple[str | float, ...]] = ()
+    """Features to make one-hot, with their values or else the training data's. Other values are all zero."""
+    missing: Literal["refuse", "mean", "zero"] = "refuse"
+    standardize: bool = False
+    """Scale each number that is not a category to mean 0 and deviation 1 over the training data."""
+    label_above: float | None = None
+    """Make the label 1 where it exceeds this, and 0 elsewhere."""
+    regression: bool = False
+
+    def fit(self, train: FederatedData) -> Callable[[FederatedData], FederatedData]:
+        """A function that prepares any split, by the means, deviations and categories of `train`."""
+        first = next(train.pooled(1, shuffle=False))
+        features = self.features or tuple(name for name in first if name != self.label)
+        for name in (self.label, *features):
+            known_column(name, first)
+        for name in self.categories:
+            known_column(name, list(features), "The list of features")
+        if self.label in features or not features:
+            raise SettingsError(f"features should name at least one column, and not the label {self.label!r}.")
+        for name in set(features) - set(self.categories):
+            if not isinstance(first[name], Tensor):
+                odd = next(
+                    (value for value in _cells(train, name) if value is not None and not _is_number(value)), None
+                )
+                raise DataError(
+                    f"The feature {name!r} is not all numbers{f' (it has {odd!r})' * (odd is not None)}. "
+                    "List it under categories, add its marks for a gap to missing_values, or leave it out of features."
+                )
+        given = self.categories if isinstance(self.categories, dict) else {}
+        numbers = [name for name in features if name not in self.categories]
+        learnt = [name for name in self.categories if name not in given] + [self.label] * (
+            not isinstance(first[self.label], Tensor)
+        )
+        moments, values = _survey(train, numbers if self.standardize or self.missing == "mean" else [], learnt)
+        vocabularies = {name: {value: at for at, value in enumerate(own)} for name, own in {**values, **given}.items()}
+        encoder = _Encoder(self, features, moments, vocabularies)
+        return lambda data: _Encoded(data.select([*features, self.label]), encoder)
+
+
+def _cells(data: FederatedData, name: str) -> Iterator[Any]:
+    return (value for batch in data.select([name]).pooled(4096, shuffle=False) for value in _listed(batch[name]))
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        float(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _listed(column: Any) -> list[Any]:
+    return [None if value != value else value for value in column.tolist()]
+
+
+def _as_numbers(column: Tensor) -> Tensor:
+    """Images get their channels first, and bytes become [0, 1]."""
+    if column.ndim < 3:
+        return column.double().reshape(len(column), -1)
+    scaled = column.float().div_(255) if column.dtype is torch.uint8 else column.float()
+    is_channels_last = column.ndim == 4 and column.shape[-1] in (1, 3, 4)
+    return scaled.permute(0, 3, 1, 2) if is_channels_last else scaled[:, None] if column.ndim == 3 else scaled
+
+
+def _survey(
+    data: FederatedData, numbers: list[str], categorical: list[str]
+) -> tuple[dict[str, tuple[Tensor, Tensor]], dict[str, list[Any]]]:
+    """One pass for each number's mean and deviation (an image's per channel), and each category's values."""
+    sums: dict[str, Tensor] = {}
+    origins: dict[str, Tensor] = {}
+    values: dict[str, set[Any]] = {name: set() for name in categorical}
+    batches: Iterable[Any] = (
+        data.select([*numbers, *categorical]).pooled(256, shuffle=False) if numbers or categorical else ()
+    )
+    for batch in batches:
+        for name in numbers:
+            own = _as_numbers(batch[name]).transpose(0, 1).flatten(1).double()
+            own = own - origins.setdefault(name, own.nanmean(1, keepdim=True).nan_to_num())  # against cancellation
+            sums[name] = sums.get(name, 0) + torch.stack([(~own.isnan()).sum(1), own.nansum(1), own.square().nansum(1)])
+        for name in categorical:
+            try:
+                values[name] |= set(_listed(batch[name])) - {None}
+            except TypeError:
+                raise DataError(f"{name!r} holds lists, so it cannot be a category or a class.") from None
+            if len(values[name]) > _MOST_CATEGORIES:
+                raise DataError(
+                    f"{name!r} has more than {_MOST_CATEGORIES:,} values, which is the limit for categories."
+                )
+    moments = {}
+    for name, (count, total, squares) in sums.items():
+        mean = total / count.clamp(min=1)
+        deviation = (squares / count.clamp(min=1) - mean**2).clamp(min=0).sqrt()
+        moments[name] = mean + origins[name][:, 0], torch.where(deviation > 0, deviation, 1)
+    return moments, {name: sorted(own) for name, own in values.items()}
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    settings: Supervised
+    features: tuple[str, ...]
+    moments: dict[str, tuple[Tensor, Tensor]]
+    vocabularies: dict[str, dict[Any, int]]
+
+    def __call__(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        parts = [self._feature(name, batch[name]).float() for name in self.features]
+        inputs = parts[0].contiguous() if len(parts) == 1 else torch.cat([part.flatten(1) for part in parts], 1)
+        return inputs, self.target(batch[self.settings.label])
+
+    def _feature(self, name: str, column: Any) -> Tensor:
+        if name in self.vocabularies:
+            known = self.vocabularies[name]
+            positions = torch.tensor([known.get(value, -1) for value in _listed(column)])
+            return positions[:, None] == torch.arange(len(known))
+        values = _as_numbers(column)
+        mean, deviation = (
+            own.view(-1, *[1] * (values.ndim - 2)) for own in self.moments.get(name, (torch.zeros(1), torch.ones(1)))
+        )
+        if column.is_floating_point() and (gaps := values.isnan()).any():
+            if self.settings.missing == "refuse":
+                raise DataError(
+                    f"The feature {name!r} has missing values. Set missing to 'mean' or 'zero', or in a file to 'drop'."
+                )
+            values = torch.where(gaps, mean if self.settings.missing == "mean" else 0, values)
+        return (values - mean) / deviation if self.settings.standardize else values
+
+    def target(self, column: Any) -> Tensor:
+        settings = self.settings
+        if settings.label in self.vocabularies:
+            known = self.vocabularies[settings.label]
+            if settings.regression or settings.label_above is not None:
+                raise DataError(f"The label {settings.label!r} is text, so regression and label_above do not apply.")
+            for value in set(_listed(column)) - known.keys() - {None}:
+                raise DataError(f"The label {value!r} does not occur in the training data, so it has no class.")
+            column = torch.tensor([known.get(value, np.nan) for value in _listed(column)])
+        if column.is_floating_point() and column.isnan().any():
+            raise DataError(
+                f"Some examples have no {settings.label!r}. Leave them out with require = [{settings.label!r}]."
+            )
+        if settings.label_above is not None:
+            return torch.gt(column, settings.label_above).long()
+        target: Tensor = column
+        if settings.regression:
+            return target.float().reshape(len(column), -1)
+        if column.ndim > 1:
+            return target
+        if column.is_floating_point() and not column.equal(column.round()):
+            raise DataError(
+                f"The label {settings.label!r} is not whole numbers. Set regression = true, or label_above."
+            )
+        return target.long()
+
+
+class _Encoded(Mapped):
+    _function: _Encoder
+
+    def describe(self) -> dict[str, Any]:
+        return {**self._source.describe(), **describe(self._function.settings)}
+
+    def largest_label(self) -> int:
+        label = self._function.settings.label
+        return max(
+            int(self._function.target(batch[label]).max())
+            for batch in self._source.select([label]).pooled(4096, shuffle=False)
+        )

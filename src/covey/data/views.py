@@ -1,0 +1,222 @@
+"""Lazy views of other federated data."""
+
+import copy
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import compress
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from covey.core import Batch, ClientId, Key
+from covey.core.part import describe
+from covey.data.examples import Rows
+from covey.data.federated import FederatedData, Grain, Loaded, checked_key, plain_id
+from covey.errors import DataError, SettingsError
+
+
+class View(FederatedData):
+    """By default it shows all of its source as it is."""
+
+    def __init__(self, source: FederatedData) -> None:
+        self._source = source
+
+    @property
+    def client_ids(self) -> Sequence[ClientId]:
+        return self._source.client_ids
+
+    def size(self, client: ClientId) -> int:
+        return self._source.size(client)
+
+    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
+        return self._source.read(client, rows, key)
+
+    def select(self, columns: Iterable[str]) -> FederatedData:
+        return self._over(self._source.select(columns))
+
+    def prefetch(self, clients: Iterable[ClientId]) -> None:
+        self._source.prefetch(clients)
+
+    def seeded(self, seed: int) -> FederatedData:
+        source = self._source.seeded(seed)
+        return self if source is self._source else self._over(source)
+
+    def describe(self) -> dict[str, Any]:
+        return self._source.describe()
+
+    def largest_label(self) -> int:
+        return self._source.largest_label()
+
+    def _over(self, source: FederatedData) -> Self:
+        """The same view of another source, without what was worked out from this one."""
+        view = copy.copy(self)
+        view.__dict__ = {name: own for name, own in vars(self).items() if not hasattr(type(self), name)}
+        view._source = source
+        return view
+
+
+class Subset(View):
+    def __init__(self, source: FederatedData, clients: Iterable[ClientId]) -> None:
+        super().__init__(source)
+        self._ids = tuple(map(plain_id, clients))
+        if not self._ids:
+            raise DataError("A subset needs at least one client.")
+        if len(self._positions) < len(self._ids):
+            [(client, times)] = Counter(self._ids).most_common(1)
+            raise DataError(f"The subset names client {client!r} {times} times. Name each once.")
+        self.sizes  # noqa: B018 (an unknown id fails here, and not in some later round)
+
+    @property
+    def client_ids(self) -> Sequence[ClientId]:
+        return self._ids
+
+    def size(self, client: ClientId) -> int:
+        return self._source.size(self._member(client))
+
+    def batches(self, client: ClientId, batch_size: int, **options: Any) -> Iterator[Batch]:
+        return self._source.batches(self._member(client), batch_size, **options)
+
+    def _member(self, client: ClientId) -> ClientId:
+        if client not in self._positions:
+            raise self._unknown(client)
+        return client
+
+    @cached_property
+    def _shifts(self) -> Rows:
+        """From each client's rows here to its rows in the source."""
+        ends: Rows = np.array([self._source._span(client).stop for client in self._ids])
+        return ends - self._ends
+
+    def _in_source(self, rows: Rows) -> Rows:
+        shifts: Rows = self._shifts[self._ends.searchsorted(rows, "right")]
+        return rows + shifts
+
+    def _grain(self) -> Grain:
+        return self._source._grain()
+
+    def _take(self, rows: Rows, key: Key) -> Batch:
+        return self._source._take(self._in_source(rows), key)
+
+    def _load(self, rows: Rows, order: Rows) -> Loaded:
+        return self._source._load(self._in_source(rows), order)
+
+
+class Mapped(View):
+    def __init__(self, source: FederatedData, function: Callable[..., Batch]) -> None:
+        super().__init__(source)
+        self._function = function
+        self._is_random = "generator" in inspect.signature(function).parameters
+
+    @cached_property
+    def sizes(self) -> Rows:
+        return self._source.sizes
+
+    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
+        return self._apply(self._source.read(client, rows, key.fold("source")), key)
+
+    def batches(self, client: ClientId, batch_size: int, *, seed: int | Key = 0, **options: Any) -> Iterator[Batch]:
+        key = checked_key(batch_size, seed)
+        for index, batch in enumerate(self._source.batches(client, batch_size, seed=key.fold("source"), **options)):
+            yield self._apply(batch, key.fold(index))
+
+    def select(self, columns: Iterable[str]) -> FederatedData:
+        return FederatedData.select(self, columns)
+
+    def describe(self) -> dict[str, Any]:
+        inner = self._source.describe()
+        return inner | {"map": [*inner.get("map", []), describe(self._function)]}
+
+    def largest_label(self) -> int:
+        return FederatedData.largest_label(self)
+
+    def _apply(self, batch: Batch, key: Key) -> Batch:
+        return self._function(batch, generator=key.generator()) if self._is_random else self._function(batch)
+
+    def _span(self, client: ClientId) -> range:
+        return self._source._span(client)
+
+    def _grain(self) -> Grain:
+        return self._source._grain()
+
+    def _bounds(self) -> Rows:
+        return self._source._bounds()
+
+    def _take(self, rows: Rows, key: Key) -> Batch:
+        return self._apply(self._source._take(rows, key.fold("source")), key)
+
+    def _load(self, rows: Rows, order: Rows) -> Loaded:
+        loaded = self._source._load(rows, order)
+        return lambda part, key: self._apply(loaded(part, key.fold("source")), key)
+
+
+def hold_out(
+    data: FederatedData, fraction: float, *, by: Literal["examples", "clients"] = "examples", seed: int | Key = 0
+) -> tuple[FederatedData, FederatedData]:
+    """The data without a random `fraction` of it, and that fraction: of each client's examples, or of the clients."""
+    if not 0 < fraction < 1 or by not in ("examples", "clients"):
+        raise SettingsError(
+            f"hold_out takes a fraction between 0 and 1, by 'examples' or 'clients', not {fraction} by {by!r}."
+        )
+    key = checked_key(1, seed).fold("hold out")
+    if by == "examples":
+        return _Share(data, fraction, key, is_held=False), _Share(data, fraction, key, is_held=True)
+    population = len(data.client_ids)
+    if population < 2:
+        raise SettingsError("There is only one client, so none can be held out. Hold out examples instead.")
+    is_held = key.rng().permutation(population) < min(max(1, round(fraction * population)), population - 1)
+    return data.subset(compress(data.client_ids, ~is_held)), data.subset(compress(data.client_ids, is_held))
+
+
+class _Share(View):
+    """One side of a random cut through each client. The cut is drawn again when needed, so nothing is stored."""
+
+    def __init__(self, source: FederatedData, fraction: float, key: Key, is_held: bool) -> None:
+        super().__init__(source)
+        self._fraction, self._key, self._is_held = fraction, key, is_held
+
+    @cached_property
+    def sizes(self) -> Rows:
+        sizes: Rows = self._share(self._source.sizes)
+        return sizes
+
+    def size(self, client: ClientId) -> int:
+        return int(self._share(self._source.size(client)))
+
+    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
+        shuffled = self._key.fold(client).rng().permutation(self._source.size(client))
+        own = (shuffled if self._is_held else shuffled[::-1])[: self.size(client)]
+        return self._source.read(client, np.sort(own)[rows], key)
+
+    def describe(self) -> dict[str, Any]:
+        return self._source.describe() | {"held" if self._is_held else "without": self._fraction}
+
+    def _share(self, size: Any) -> Any:
+        held = np.minimum(np.floor(size * self._fraction + 0.5), np.maximum(size - 1, 0)).astype(np.int64)
+        return held if self._is_held else size - held
+
+
+class Stream(FederatedData):
+    """One client that holds, in each round, the next so many examples of pass after pass over the pooled data."""
+
+    def __init__(self, source: FederatedData, examples: int, key: Key, round: int = 1) -> None:
+        self._source, self._examples, self._key, self._round = source, examples, key, round
+
+    @property
+    def client_ids(self) -> Sequence[ClientId]:
+        return ("pooled",)
+
+    def size(self, client: ClientId) -> int:
+        return self._examples
+
+    def in_round(self, round: int) -> FederatedData:
+        return Stream(self._source, self._examples, self._key, max(round, 1))
+
+    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
+        return self._source._take(rows % self._source._bounds()[-1], key)
+
+    def batches(self, client: ClientId, batch_size: int, *, limit: int | None = None, **_: Any) -> Iterator[Batch]:
+        start = (self._round - 1) * self._examples
+        stop = start + min(self._examples, limit or self._examples)
+        return self._source._stream(self._source._bounds(), batch_size, True, self._key, start, stop)

@@ -1,0 +1,218 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_store import whole
+
+import covey
+from covey import data
+
+CLEAN = "site,dose,count,town,label\n007,1.5,1200,Köln,0\nNA,-0.25,3,NA,1\n007,,7,Köln,1\n"
+EXPECTED = {
+    "007": {"dose": [1.5, None], "count": [1200, 7], "town": ["Köln", "Köln"], "label": [0, 1]},
+    "NA": {"dose": [-0.25], "count": [3], "town": ["NA"], "label": [1]},
+}
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def contents(source):
+    def plain(column):
+        return [None if value != value else value for value in column.tolist()]
+
+    return {client: {name: plain(own) for name, own in whole(source, client).items()} for client in source.client_ids}
+
+
+def opened(tmp_path, content, name="table.csv", split=None, **options):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return data.open(tmp_path / name, split, **{"client": "site"} | options)
+
+
+SAVED = {
+    "clean": CLEAN,
+    "semicolons and decimal commas": GERMAN,
+    "thousands": GERMAN.replace("1200", "1.200"),
+    "quoted thousands": CLEAN.replace("1200", '"1,200"'),
+    "tabs": CLEAN.replace(",", "\t"),
+    "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "title": f"Doses, 2024\n\n{CLEAN}",
+    "padded title": f"Doses;;;;\n;;;;\n{GERMAN}",
+    "sep line": f"sep=;\n{GERMAN}",
+    "empty rows": CLEAN.replace("\nNA", "\n\n,,,,\n  \nNA") + "\n,,,,\n",
+    "trailing delimiter": CLEAN.replace("\n", ",\n"),
+    "spaces": CLEAN.replace(",", ", "),
+    "marks for missing": CLEAN.replace(",,", ",N/A,"),
+    "no last newline": CLEAN.rstrip(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_csv_file_as_people_save_it(tmp_path, form):
+    assert contents(opened(tmp_path, SAVED[form])) == EXPECTED
+
+
+def records():
+    flat = [
+        {"site": site, **{name: own[at] for name, own in EXPECTED[site].items()}}
+        for site, at in (("007", 0), ("NA", 0), ("007", 1))
+    ]
+    return [row | {"grid": [[at, 1], [2, 3]], "words": [1] * at, "day": "2024-01-02"} for at, row in enumerate(flat)]
+
+
+@pytest.mark.parametrize("name", ["table.jsonl", "table.parquet"])
+def test_typed_tables(tmp_path, name):
+    content = io.BytesIO()
+    pyarrow.parquet.write_table(pa.Table.from_pylist(records()), content, row_group_size=1)
+    lines = "\n\n".join(json.dumps({key: own for key, own in row.items() if own is not None}) for row in records())
+    source = opened(tmp_path, lines if name.endswith("l") else content.getvalue(), name)
+    assert contents(source.select(EXPECTED["NA"])) == EXPECTED
+    batch = whole(source, "007")
+    assert (batch["grid"][1].tolist(), batch["words"], batch["day"][0]) == (
+        [[2, 1], [2, 3]],
+        [[], [1, 1]],
+        "2024-01-02",
+    )
+    with pytest.raises(covey.DataError, match=f"{name}, .*(line 5|record 1)"):
+        opened(tmp_path, (tmp_path / name).read_bytes()[:-9], name)
+
+
+@given(
+    rows=st.lists(
+        st.tuples(st.sampled_from(["a", "01", "é, ;"]), st.floats(allow_nan=False), st.text('x,;"\n', max_size=5)),
+        min_size=1,
+    ),
+    delimiter=st.sampled_from(",;\t"),
+)
+def test_what_the_csv_module_writes_reads_back(tmp_path_factory, rows, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(
+        [("site", "x", "note"), *((site, x, f"n{note}.") for site, x, note in rows)]
+    )
+    expected = {
+        site: {"x": [x for own, x, _ in rows if own == site], "note": [f"n{n}." for own, _, n in rows if own == site]}
+        for site, *_ in rows
+    }
+    assert contents(opened(tmp_path_factory.mktemp("any"), text.getvalue())) == expected
+
+
+def test_types_follow_from_all_rows_and_order_within_a_client_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("covey.data.formats.tables.delimited._CHUNK", 2**15)
+    rows = [f"c{row * 7 % 13},{row},{row % 9},{row % 9}" for row in range(20_000)]
+    source = opened(tmp_path, "\n".join(["site,row,x,code", *rows, "c0,20000,0.5,007"]))
+    assert source.columns == {"row": "int64", "x": "float64", "code": "text"}
+    assert whole(source, "c0")["row"].tolist() == [*range(0, 20_000, 13), 20_000]
+
+
+def test_one_file_per_client_with_no_header(tmp_path):
+    for split, name, text in (
+        ("train", "north", "1,2\n3,?\n"),
+        ("train", "south", "5,.5\n"),
+        ("test", "north", "7,8\n"),
+    ):
+        (tmp_path / split).mkdir(exist_ok=True)
+        (tmp_path / split / f"{name}.csv").write_text(text)
+    assert contents(data.open(tmp_path, names=["a", "b"])) == {
+        "north": {"a": [1, 3], "b": [2, None]},
+        "south": {"a": [5], "b": [0.5]},
+    }
+    assert contents(data.open(tmp_path / "test/*.csv", names=["a", "b"])) == {"north": {"a": [7], "b": [8]}}
+    with pytest.raises(covey.DataError, match="has no header"):
+        data.open(tmp_path)
+
+
+def test_a_column_may_name_the_split(tmp_path):
+    source = opened(tmp_path, "site,part,x\na,test,1\na,train,2\nb,test,3\n", split="test", split_column="part")
+    assert contents(source) == {"a": {"x": [1]}, "b": {"x": [3]}}
+
+
+def test_rows_left_out_are_reported_each_time(tmp_path, warned):
+    opened(tmp_path, CLEAN + "\n,9,9,Bonn,0\n", require="dose")
+    assert data.open(tmp_path / "table.csv", client="site", require="dose").sizes.tolist() == [1, 1]
+    place = tmp_path / "table.csv"
+    assert (
+        warned()
+        == [f"Left out 1 row with no client id: {place}, row 6", f"Left out 1 row with no dose: {place}, row 4"] * 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("site", "Site"), "table.csv has no column 'site'. Did you mean 'Site'"),
+        (CLEAN + "007,1.5", "row 5 has 2 cells, not 5"),
+        (CLEAN + '007,1,1,"Bonn,0\n', "row 5: .*quote"),
+        (CLEAN.replace("count", "dose"), "2 columns called 'dose'"),
+        ("site;x\na;1,234\n", "row 2: 1,234 in the column 'x' may have decimals or thousands"),
+        ("site,x\n", "no rows"),
+        ("", "no rows"),
+        ("site,x\n,1\n", "no rows to read. Left out 1 row with no client id"),
+    ],
+)
+def test_a_bad_table_is_named_with_its_row(tmp_path, content, message):
+    with pytest.raises(covey.DataError, match=message):
+        opened(tmp_path, content)
+
+
+def test_an_ambiguous_number_follows_the_option(tmp_path):
+    assert [whole(opened(tmp_path, "site;x\na;1,234\n", decimal=mark), "a")["x"].item() for mark in ",."] == [
+        1.234,
+        1234,
+    ]
+
+
+PATIENTS = "site,age,pain,ward,score,kind\na,1,2,x,0,well\na,3,5,y,2.5,ill\nb,?,2,?,1,ill\n"
+
+
+def encoded(tmp_path, text=PATIENTS, **settings):
+    train = opened(tmp_path, PATIENTS, "train.csv")
+    return next(data.Supervised(**settings).fit(train)(opened(tmp_path, text, "other.csv")).pooled(9, shuffle=False))
+
+
+def test_features_by_hand(tmp_path):
+    settings = {"features": ["age", "pain", "ward"], "categories": ["pain", "ward"], "label": "kind", "missing": "mean"}
+    inputs, targets = encoded(tmp_path, **settings)
+    assert (inputs.tolist(), targets.tolist()) == ([[1, 1, 0, 1, 0], [3, 0, 1, 0, 1], [2, 1, 0, 0, 0]], [1, 0, 0])
+    inputs, _ = encoded(tmp_path, "site,age,pain,ward,kind\nc,7,9,y,ill\n", **settings, standardize=True)
+    assert inputs.tolist() == [[5, 0, 0, 0, 1]]
+    inputs, targets = encoded(
+        tmp_path, features=["age", "pain"], categories={"pain": [5, 9]}, missing="zero", label="score", label_above=1
+    )
+    assert (inputs.tolist(), targets.tolist()) == ([[1, 0, 0], [3, 1, 0], [0, 0, 0]], [0, 1, 0])
+    assert encoded(tmp_path, features="pain", label="score", regression=True)[1].tolist() == [[0], [2.5], [1]]
+
+
+def test_a_lone_image_gets_its_channels_first(tmp_path):
+    pixels = torch.arange(24, dtype=torch.uint8).view(2, 2, 2, 3)
+    store = data.write(tmp_path, {"a": {"image": pixels, "label": [0, 4]}})
+    plain, scaled = (data.Supervised(standardize=standardize).fit(store)(store) for standardize in (False, True))
+    torch.testing.assert_close(whole(plain, "a")[0], pixels.permute(0, 3, 1, 2) / 255)
+    torch.testing.assert_close(
+        torch.std_mean(whole(scaled, "a")[0], (0, 2, 3), correction=0), (torch.ones(3), torch.zeros(3))
+    )
+    assert plain.largest_label() == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "no column 'label'"),
+        ({"label": "kind", "features": "age"}, "'age' has missing values"),
+        ({"label": "kind", "features": "ward"}, r"'ward' is not all numbers \(it has 'x'\)"),
+        ({"label": "score", "features": "pain"}, "not whole numbers"),
+        ({"label": "age", "features": "pain"}, "have no 'age'"),
+        ({"label": "kind", "features": "pain", "text": "site,pain,kind\nc,1,odd\n"}, "'odd' does not occur"),
+    ],
+)
+def test_columns_that_cannot_be_used_are_named(tmp_path, settings, message):
+    with pytest.raises(covey.DataError, match=message):
+        encoded(tmp_path, **settings)
