@@ -8,6 +8,7 @@ from support import ROOT, finish, run, start_python
 
 import covey
 from covey.config.kinds import PARTITIONERS, PARTS
+from covey.config.sources import Data
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -60,9 +61,10 @@ def test_every_kind_and_setting_is_in_the_manual():
     parts = [part for family in (*PARTS.values(), PARTITIONERS) for part in family.kinds.values()]
     names = {
         name
-        for part in (*parts, covey.Experiment, covey.Evaluation, covey.Resources)
+        for part in (*parts, covey.Experiment, covey.Evaluation, covey.Resources, covey.data.Supervised)
         for name in (part.__name__, *part.model_fields)
     }
+    names |= Data.model_fields.keys()
     assert not [name for name in names if not re.search(rf"[`(. ]{name}[`(),=]", manual)]
 
 

@@ -293,3 +293,9 @@ def test_regression_on_numpy_arrays_finds_the_line():
     result = run(experiment(model=models.MLP(hidden=[]), data=clients, loss=F.mse_loss, test=(x, y)), 30)
     assert [*result.model[1].weight[0].tolist(), result.model[1].bias.item()] == pytest.approx([2, -1, 0.5], abs=1e-3)
     assert "test_accuracy" not in result.metrics
+
+
+def test_a_loss_that_reaches_for_the_users_own_module_is_told(warned):
+    net = mlp()
+    run(experiment(model=net, loss=lambda output, target: F.cross_entropy(output, target) + net[0].weight.norm()))
+    assert ["outside the model" in line for line in warned()] == [True]

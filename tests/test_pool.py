@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import bits, experiment, make_clients, run
+from support import bits, experiment, finish, make_clients, run, start_python
 
 import covey
 from covey import models
@@ -131,3 +131,13 @@ def test_worker_counts(asked, blocks, workers):
 def test_more_workers_than_threads_are_refused():
     with pytest.raises(covey.SettingsError, match="exceed threads=2"):
         plan_resources(covey.Resources(threads=2, workers=3), 9)
+
+
+def test_a_client_may_start_processes_and_python_exits_with_an_iterator_open():
+    script = """if True:
+        import covey, support, torch
+        def train(model, batches, context):
+            return {"loaded": len(list(torch.utils.data.DataLoader([1, 2], num_workers=1)))}
+        steps = support.experiment(client=train).iterate(9, resources=covey.Resources(workers=2), progress=False)
+        print(next(steps).metrics["client_loaded"])"""
+    assert finish(start_python("-c", script)) == ("2.0\n", "")

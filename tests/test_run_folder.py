@@ -253,3 +253,24 @@ def test_a_run_folder_of_format_1_still_resumes(tmp_path):
     resumed = run(recorded_experiment(), 4, folder)
     assert_same_weights(resumed.model, run(recorded_experiment(), 4).model)
     assert resumed.history[:2] == list(covey.History(ROOT / "tests/formats/run-1/metrics.jsonl"))
+
+
+def test_a_mistake_in_the_users_code_does_not_cost_the_run_that_it_would_overwrite(tmp_path):
+    run(experiment(), 2, tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(covey.ClientError):
+        run(experiment(client=lambda model, batches, context: 1 / 0), 2, tmp_path, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_a_history_does_not_show_the_run_that_replaced_it(tmp_path):
+    first = run(experiment(), 2, tmp_path)
+    run(experiment(seed=1), 2, tmp_path, overwrite=True)
+    with pytest.raises(covey.StorageError, match="has been overwritten"):
+        list(first.history)
+
+
+@pytest.mark.parametrize("out", ["", "a" * 300, "a\0b"], ids=["empty", "long", "NUL"])
+def test_a_name_that_no_folder_can_have(out):
+    with pytest.raises(covey.SettingsError, match="folder"):
+        run(experiment(), 1, out)

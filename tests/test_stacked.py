@@ -269,3 +269,63 @@ def test_auto_says_why_it_stays_sequential(changes, why):
     explanation = experiment(**changes).explain()
     assert explanation.engine == "sequential"
     assert why in explanation.reason
+
+
+def test_a_head_that_some_clients_loss_leaves_out_stands_still_under_momentum():
+    clients = {index: ({"left": x, "right": x}, y * (index < 2)) for index, (x, y) in make_clients(SIZES).items()}
+
+    def loss(output, target):
+        return output["size"].square().mean() + (F.cross_entropy(output["scores"], target) if target.any() else 0)
+
+    assert_engines_agree(
+        experiment(model=TwoHeads, data=clients, client=SGD.replace(momentum=0.9), loss=loss), engine="auto"
+    )
+
+
+class Constrained(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.55, 0.55)
+        return super().forward(x)
+
+
+class Trimming(nn.Module):
+    def __init__(self, packs):
+        super().__init__()
+        self.lstm, self.packs = nn.LSTM(1, 3, batch_first=True), packs
+
+    def forward(self, x):
+        lengths = (x != 0).sum(1)
+        if not self.packs:
+            return self.lstm(x[:, : lengths.max(), None])[0][:, -1]
+        packed = nn.utils.rnn.pack_padded_sequence(x[..., None], lengths, True, False)
+        return nn.utils.rnn.pad_packed_sequence(self.lstm(packed)[0], True)[0].mean(1)
+
+
+class ClippedBackward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient.clamp(-0.15, 0.15))
+
+
+def with_capacity(rows):
+    return zoo.variant("Capacity", lambda m, h: m.middle(h) * ((h[:, :1] > -9).cumsum(0) <= rows))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: Constrained(6, 3),
+        lambda: Trimming(packs=False),
+        lambda: Trimming(packs=True),
+        with_capacity(60),
+        with_capacity(600),
+        zoo.variant("Clipped", lambda m, h: ClippedBackward.apply(m.middle(h) / 9) * 9),
+    ],
+    ids=["constrained", "trimmed", "packed", "capacity", "capacity beyond the probe", "clipped backward"],
+)
+def test_one_pass_is_not_taken_where_it_would_go_wrong_only_after_the_probe(model):
+    clients = make_clients([300, 300, 13, 13, 3, 3], dtype=torch.float64)
+    for index in range(2, 6):
+        clients[index][0][:, 4:] = 0
+    rule = client.LocalSGD(lr=9.0, batch_size=300, steps=1)
+    assert_engines_agree(experiment(model=model, data=clients, client=rule), engine="auto", tolerance=1e-8)

@@ -50,7 +50,9 @@ SAVED = {
     "sep line": f"sep=;\n{GERMAN}",
     "empty rows": CLEAN.replace("\nNA", "\n\n,,,,\n  \nNA") + "\n,,,,\n",
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
-    "spaces": CLEAN.replace(",", ", "),
+    "spaces": CLEAN.replace(",", " , "),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308", 1),
+    "total row": f"{CLEAN}Total,1.25,1210,,\n",
     "marks for missing": CLEAN.replace(",,", ",N/A,"),
     "no last newline": CLEAN.rstrip(),
 }

@@ -172,6 +172,8 @@ class Experiment(Record):
         return prepared.job.blueprint.build(prepared.weights)
 
     def _training(self, rounds: int, out: str | os.PathLike[str] | None, options: Options) -> Training:
+        if out == "":
+            raise SettingsError("out is empty. Name a folder, or leave it out to save nothing.")
         given = _given(options)
         execution = Execution(**{name: given.pop(name) for name in Execution.model_fields if name in given})
         checked = RunOptions(rounds=rounds, out=None if out is None else Path(out), execution=execution, **given)

@@ -1,5 +1,6 @@
 """A run from start to end: its folder, workers and signals around the round loop."""
 
+import atexit
 import functools
 import logging
 import platform
@@ -15,7 +16,7 @@ from typing import Any, Self
 from covey.core import Record
 from covey.core.part import Count, NonNegative
 from covey.engine.plan import EnginePlan
-from covey.engine.worker import Worker
+from covey.engine.worker import Block, Worker
 from covey.errors import SettingsError, StorageError
 from covey.preparation import Execution, Prepared
 from covey.progress import Reporter, evaluated_figures, reporting
@@ -72,10 +73,16 @@ class Training:
             held.callback(executor.close)
             self._rounds = Rounds(self._prepared.server, self._prepared.job, plan, executor, self._states)
             self._is_started = False
-            self._held = held.pop_all()
+            # An iterator may still be open when Python exits, which would then wait for the workers for ever.
+            atexit.register(self.__exit__, None, None, None)
+            held.callback(atexit.unregister, self.__exit__)
+            self._held, self._is_open = held.pop_all(), True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
         with self._interrupts.deferred(), self._held:
             self._rounds.executor.close()
             try:
@@ -158,6 +165,8 @@ class Training:
             self._saved_round = saved.round
             logger.info("Resuming %s after round %d.", folder.path, saved.round)
         else:
+            if folder.model.exists():  # a typing mistake in the user's own code must not cost the run that is there
+                self._try_one_client(plan)
             folder.clear()
         used = {"engine": plan.name, "block": plan.block, "threads_per_worker": resources.threads_per_worker}
         versions = {"python": platform.python_version()} | {name: version(name) for name in ("covey", "torch", "numpy")}
@@ -171,6 +180,11 @@ class Training:
         }
         folder.write_manifest(details | identity.manifest())
         return plan, resources
+
+    def _try_one_client(self, plan: EnginePlan) -> None:
+        job = self._prepared.job
+        client = job.population.client_ids[int((job.population.sizes > 0).argmax())]
+        Worker(job, plan)(self._prepared.weights, Block(1, {client: None}))
 
     def _save(self) -> None:
         if not self._folder or not self._state.round:

@@ -19,7 +19,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.add_typer(data.app, name="data")
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="An experiment file (TOML).", show_default=False)]
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Without one, nothing is saved.")]
+Out = Annotated[str | None, typer.Option(metavar="DIR", help="The run folder. Without one, nothing is saved.")]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as client.lr=0.1. Repeatable."),
@@ -138,7 +138,7 @@ def _how(file: "ExperimentFile") -> dict[str, Any]:
     return {"engine": file.engine, "block": file.block, "resources": file.resources}
 
 
-def _train(file: "ExperimentFile", out: Path | None, **options: Any) -> None:
+def _train(file: "ExperimentFile", out: str | None, **options: Any) -> None:
     from covey.progress import evaluated_figures
 
     if file.rounds is None:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from covey import data
 from covey.config.kinds import PARTITIONERS
@@ -30,7 +31,7 @@ _ARGUMENTS = {"train": "data", "validation": "validation", "test": "test"}
 
 
 class Data(Reading, data.Supervised):
-    source: str
+    source: Annotated[str, Field(min_length=1)]
     """A dataset's name, a path, or `module:function`. The function returns the training data, or a dict of splits."""
     path: Path | None = None
     """Where a named dataset's files are. It is passed on to a function of your own."""

@@ -1,6 +1,7 @@
 """One small batch of each split goes through the model before round 1, so that a misfit shows at once."""
 
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +14,7 @@ from torch import Tensor
 from covey.core import Key, Weights
 from covey.core.randomness import forked_globals
 from covey.core.references import users_traceback
-from covey.core.tree import outline
+from covey.core.tree import leaves, outline
 from covey.core.types import Split
 from covey.data import FederatedData
 from covey.engine.evaluation import accuracy, metric_values
@@ -22,6 +23,8 @@ from covey.engine.objective import Objective, as_pair
 from covey.engine.replica import Replica
 from covey.engine.sequential import blamed_on
 from covey.errors import CoveyError, DataError
+
+logger = logging.getLogger("covey")
 
 _KEY = Key(0).fold("preflight")
 
@@ -48,9 +51,22 @@ def preflight(job: Job, weights: Weights, evaluated: Sequence[Split]) -> tuple[J
         with _explained(f"The loss cannot take the model's output and the {split} targets."):
             return output, targets, objective.loss(output, targets).item()
 
+    def training_loss() -> float:
+        output, targets, value = outputs("train")
+        with torch.enable_grad():
+            reaches_outside = objective.loss(output, targets).requires_grad and not any(
+                own.requires_grad for own in leaves(output) if isinstance(own, Tensor)
+            )
+        if reaches_outside:
+            logger.warning(
+                "The loss uses trainable tensors from outside the model, and these are never trained: clients work on "
+                "copies. For a penalty on the weights, use weight_decay or a training function."
+            )
+        return value
+
     with forked_globals(_KEY):
         replica.reset(weights)
-        first_loss = outputs("train")[2] if job.rule.uses_loss else None
+        first_loss = training_loss() if job.rule.uses_loss else None
         replica.module.eval()
         for split in evaluated:
             output, targets, _ = outputs(split)

@@ -22,7 +22,13 @@ AFRESH = "Choose another folder, or start afresh with --overwrite (overwrite=Tru
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().resolve()
+        try:
+            self.path = Path(path).expanduser().resolve()
+            self.path.exists()
+        except (OSError, ValueError, RuntimeError) as error:
+            raise SettingsError(
+                f"{str(path)[:80]!r} cannot name a run folder ({getattr(error, 'strerror', error)}). Choose another."
+            ) from None
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.path / "model.safetensors"
         self._manifest = self.path / "experiment.json"

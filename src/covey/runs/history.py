@@ -2,28 +2,35 @@
 
 import json
 import math
+import os
+import zlib
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 from covey.core.files import sync
+from covey.errors import StorageError
 from covey.runs.files import writing
 
 
 class History(Sequence[dict[str, Any]]):
     """Each round's metrics, read from `metrics.jsonl` when asked for. A figure that is not finite is None."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self._path = path
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._path = path = None if path is None else Path(path)
         self._memory = bytearray()  # stands in for the file in a run without a folder
-        self._ends = array("q", [0])
+        self._ends, self._crcs = array("q", [0]), array("I")
         if path and path.exists():
             with path.open("rb") as file:
                 for line in file:
                     if not line.endswith(b"\n"):  # cut short by a crash
                         break
-                    self._ends.append(self._ends[-1] + len(line))
+                    self._note(line)
+
+    def _note(self, line: bytes) -> None:
+        self._ends.append(self._ends[-1] + len(line))
+        self._crcs.append(zlib.crc32(line))
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -51,6 +58,10 @@ class History(Sequence[dict[str, Any]]):
                 with self._path.open("rb") as file:
                     file.seek(start)
                     line = file.read(end - start)
+                if zlib.crc32(line) != self._crcs[index]:
+                    raise StorageError(
+                        f"{self._path} has been overwritten since this run. Give each run its own folder."
+                    )
                 yield json.loads(line)
 
 
@@ -67,13 +78,14 @@ class HistoryWriter:
         else:
             with writing(self._path), self._path.open("ab") as file:
                 file.write(line)
-        self.history._ends.append(self.history._ends[-1] + len(line))
+        self.history._note(line)
 
     def rewind(self, round: int) -> None:
         """Forget all that came after `round`, and a line that a crash left unfinished."""
         ends = self.history._ends
         while len(ends) > 1 and not self._last_is_within(round):
             ends.pop()
+            self.history._crcs.pop()
         del self.history._memory[ends[-1] :]
         if self._path:
             with writing(self._path), self._path.open("ab") as file:

@@ -1,5 +1,6 @@
 """The life of a pool's worker process."""
 
+import multiprocessing
 import operator
 import os
 import signal
@@ -31,6 +32,7 @@ def main(pipe: Connection, parent: int, descriptors: list[int], threads: int) ->
     # Ctrl-C and a scheduler's SIGTERM reach the whole process group. The parent decides what becomes of the run.
     for interrupt in (signal.SIGINT, signal.SIGTERM):
         signal.signal(interrupt, signal.SIG_IGN)
+    multiprocessing.set_start_method(None, force=True)  # loky's own would break a DataLoader in the user's code
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 
     from covey.runtime.mailbox import Mailbox  # only now, since importing torch takes a second

@@ -130,7 +130,6 @@ class Pool(Executor):
             target=child.main,
             args=(far, os.getpid(), descriptors, self._threads),
             env=thread_variables(self._threads) | tuning,
-            daemon=True,
         )
         with far:
             process.start()

@@ -111,13 +111,14 @@ class Store(Columnar):
 
     def _message(self, number: int) -> pa.Buffer:
         start = int(self._byte_ends[number - 1]) if number else 0
+        content = pa.allocate_buffer(int(self._byte_ends[number]) - start)  # Arrow reuses it for the shuffled copy
         with reading(self._file), self._file.open("rb", 0) as file:
             file.seek(start)
-            content = file.read(int(self._byte_ends[number]) - start)
+            file.readinto(content)
         if zlib.crc32(content) != self._crcs[number]:
             first = self._where(int(self._row_ends[number - 1])) if number else f"{self._file}, the schema"
             raise self._damaged(f"{first}: the page that begins here does not match its checksum")
-        return pa.py_buffer(content)
+        return content
 
     def _where(self, row: int) -> str:
         [(position, offsets)] = grouped(np.array([row]), self._ends)

@@ -16,7 +16,7 @@ from covey.core import BUFFERS, DELTA, ClientRule, Key, Layout, Role, Update, We
 from covey.core.tree import count_rows, leaves, map_leaves, take_rows
 from covey.core.update import fault, merged
 from covey.engine.sequential import Sequential
-from covey.engine.stacked.engine import Survey, reason, train_stack
+from covey.engine.stacked.engine import STACK_BYTES, Survey, reason, train_stack
 from covey.engine.stacked.interception import Unstackable
 from covey.engine.stacked.shortcut import one_pass
 from covey.engine.stacked.stack import Bench
@@ -42,7 +42,9 @@ def _survey(bench: Bench, reference: Sequential, weights: Weights, pair: Sequenc
     layout = bench.replica.layout
     first, second = (next(iter(trainee.batches()))[0] for trainee in pair)
     example_bytes = _saved_bytes(bench, weights, first) // pair[0].lengths[0]
-    apart = _keeps_examples_apart(bench, weights, first, second)
+    # Some models mix examples only in a large batch, as experts with a fixed capacity do.
+    crowd = min(64, max(1, STACK_BYTES // 8 // max(example_bytes * pair[0].lengths[0], 1)))
+    apart = _keeps_examples_apart(bench, weights, first, second, crowd)
     expected = [reference.train(trainee, weights)[0] for trainee in pair]
     if any(map(fault, expected)):
         raise Unstackable("the probe's clients did not train to finite values")
@@ -114,7 +116,7 @@ def _python_draws() -> object:
     return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
 
 
-def _keeps_examples_apart(bench: Bench, weights: Weights, first: Any, second: Any) -> bool:
+def _keeps_examples_apart(bench: Bench, weights: Weights, first: Any, second: Any, crowd: int) -> bool:
     """Whether an example's output and gradient are the same whatever else, and however much, is in its batch."""
     replica, rows = bench.replica, count_rows(first)
 
@@ -148,7 +150,8 @@ def _keeps_examples_apart(bench: Bench, weights: Weights, first: Any, second: An
             # NaN shows a path from other rows even where it has no effect at these values, as below a clamp.
             and _are_close(run(first, map_leaves(_spoiled, second))[:-1], beside_itself[:-1])
             and _are_close(
-                run(second, first, training=training, judged=slice(rows, None)), run(first, training=training)
+                run(*[second] * crowd, first, training=training, judged=slice(-rows, None)),
+                run(first, training=training),
             )
             and _are_close(
                 run(take_rows(first, slice(1)), training=training),

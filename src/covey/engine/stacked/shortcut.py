@@ -1,4 +1,7 @@
-"""One step per client, and only the weighted mean wanted: one forward and one backward pass serve them all."""
+"""One step per client, and only the weighted mean wanted: one forward and one backward pass serve them all.
+
+No vmap keeps the clients apart here, so each pass is watched for what the probe could not see.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,50 +9,38 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from covey.core import BUFFERS, DELTA, Role, Update, Weights
 from covey.core.tally import Tally
-from covey.core.tree import count_rows, map_leaves
+from covey.core.tree import count_rows, leaves, map_leaves
 from covey.engine.stacked.interception import Unstackable
 from covey.engine.stacked.losses import joined_losses
 from covey.engine.stacked.stack import Bench
 from covey.engine.trainee import Trainee
 
-_READS = {
-    getattr(Tensor, name) for name in ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy")
-}
-
-
-class _ReadsNoValues(TorchFunctionMode):
-    """`if x.sum() > 0` mixes examples, though no numeric probe sees it as long as it takes the same branch."""
-
-    objection = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        self.objection |= func in _READS or func is Tensor.register_hook
-        return func(*args, **(kwargs or {}))
+_READS = {"__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "_pack_padded_sequence"}
+_OBJECTIONABLE = {*_READS, "register_hook"}
 
 
 def one_pass(bench: Bench, weights: Weights, trainees: Sequence[Trainee]) -> Update:
-    """All clients are at the same weights, so the mean of their gradients is the gradient of their mean loss.
-
-    This holds only for a model that keeps examples apart, which is the caller's to check.
-    """
+    """All clients are at the same weights, so the mean of their gradients is the gradient of their mean loss."""
     replica, objective = bench.replica, bench.objective
     replica.reset(weights)
     inputs, targets = zip(*(batch for trainee in trainees for batch in trainee.batches()), strict=True)
     lengths = list(map(count_rows, targets))
-    joined = map_leaves(lambda *leaves: torch.cat(leaves), *inputs)
-    with _ReadsNoValues() as watch:
+    joined, draws = map_leaves(lambda *arrays: torch.cat(arrays), *inputs), torch.get_rng_state()
+    with _WholeBatchWatch() as watch:
         output = objective.forward(replica.module, joined)
-    if watch.objection:
+    if watch.objects or (torch.get_rng_state().equal(draws) and not _same_alone(bench, inputs[-1], output)):
         raise Unstackable("its forward pass depends on the values of the whole batch")
-    losses = joined_losses(objective, output, targets, lengths, lengths)
-    if replica.changed_attribute() or not replica.read(Role.AVERAGED).equal(weights.buffers):
+    now = replica.read(Role.TRAINED), replica.read(Role.AVERAGED)
+    if replica.changed_attribute() or not all(map(torch.equal, now, weights)):
         raise Unstackable("its forward pass changes the model")
+    losses = joined_losses(objective, output, targets, lengths, lengths)
+    if _has_own_backward(losses.terms):
+        raise Unstackable("it has a backward pass of its own, which may not be linear")
 
     sizes = np.array([trainee.size for trainee in trainees], np.float64)
     weight = float(sizes.sum())
@@ -57,3 +48,38 @@ def one_pass(bench: Bench, weights: Weights, trainees: Sequence[Trainee]) -> Upd
     tensors = {DELTA: replica.layout.flatten(Role.TRAINED, gradients), BUFFERS: weights.buffers}
     loss = Tally({"loss": (float(losses.values() @ sizes), weight)})
     return Update(tuple(trainee.client for trainee in trainees), weight, tensors, loss)
+
+
+class _WholeBatchWatch(TorchFunctionMode):
+    """`if x.sum() > 0` and `x[:, : lengths.max()]` mix examples, though on many batches to no effect."""
+
+    objects = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        reduces_all = isinstance(result, Tensor) and not result.ndim and any(getattr(own, "ndim", 0) for own in args)
+        self.objects |= reduces_all or getattr(func, "__name__", "") in _OBJECTIONABLE
+        return result
+
+
+@torch.no_grad()
+def _same_alone(bench: Bench, inputs: Any, output: Any) -> bool:
+    """Whether the last client, who has all the others before it, gets by itself what it got in the joint pass."""
+    pairs = zip(leaves(bench.objective.forward(bench.replica.module, inputs)), leaves(output), strict=True)
+    return all(
+        (own.double() - joint[-len(own) :].double()).norm() <= 1e-3 * own.double().norm() for own, joint in pairs
+    )
+
+
+def _has_own_backward(loss: Tensor) -> bool:
+    waiting: list[Any] = [loss.grad_fn]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            if isinstance(node, BackwardCFunction):
+                return True
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False

@@ -148,6 +148,10 @@ class Stack:
     @torch.no_grad()
     def _descend(self, gradients: dict[Slot, Tensor], active: int) -> None:
         descent = self._bench.descent
+        # Alone, a tensor that the loss leaves out has no gradient and stands still. Here it has zeros, and would move.
+        may_skip = (descent.momentum or descent.weight_decay) and not self._bench.objective.is_plain_cross_entropy
+        if may_skip and not all(gradient.reshape(active, -1).any(1).all() for gradient in gradients.values()):
+            raise Unstackable("the loss leaves out a tensor for some clients, under momentum or weight decay")
         if descent.max_grad_norm:
             norms = torch.stack([gradient.reshape(active, -1).norm(dim=1) for gradient in gradients.values()])
             factor = descent.clip_factor(norms.norm(dim=0))

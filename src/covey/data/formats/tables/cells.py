@@ -1,5 +1,6 @@
 """From a CSV file's text to numbers. A column's type follows from all of its cells, not from a sample."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -62,7 +63,7 @@ class CellTypes:
     def converter(self, name: str) -> Callable[[pa.Array], pa.Array]:
         forms = self._forms[name]
         if not forms or ("digits" in forms and "integer" not in forms):
-            return lambda cells: _without(cells, self._missing)
+            return lambda cells: _without(tidy(cells), self._missing)
         kind, mark = (
             pa.int64() if "integer" in forms else pa.float64(),
             self._mark(name) if "bool" not in forms else ".",
@@ -97,5 +98,13 @@ class CellTypes:
         )
 
 
+def tidy(text: pa.Array) -> pa.Array:
+    """Without the spaces around it, and with each accented letter in one form, so that equal names are equal."""
+    trimmed = pc.utf8_trim_whitespace(text)
+    if pc.all(pc.string_is_ascii(trimmed)).as_py() is not False:
+        return trimmed
+    return pa.array([own and unicodedata.normalize("NFC", own) for own in trimmed.to_pylist()], pa.string())
+
+
 def _without(cells: pa.Array, marks: Sequence[str]) -> pa.Array:
-    return pc.if_else(pc.is_in(pc.utf8_trim_whitespace(cells), marks), None, cells)
+    return pc.if_else(pc.is_in(cells, marks), None, cells)

@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from covey.data.federated import known_column
-from covey.data.formats.tables.cells import CellTypes
+from covey.data.formats.tables.cells import CellTypes, tidy
 from covey.data.formats.tables.nested import NestedTypes
 from covey.data.reading import Reading
 from covey.errors import DataError
@@ -68,7 +69,7 @@ class Spool:
 
     def add(self, part: Part, omissions: Omissions) -> None:
         self.first_place, row = self.first_place or part.place, part.first_row
-        for table in part.tables:
+        for table, following in pairwise(chain[Any](part.tables, [None])):
             numbers, row = np.arange(row, row + len(table)), row + len(table)
             kept = ~functools.reduce(np.logical_and, map(_is_blank, table.columns), np.ones(len(table), bool))
             keys = {"split": (self._options.split_column, part.split), "client": (self._options.client, part.client)}
@@ -79,6 +80,14 @@ class Spool:
             for what, ids in zip(("split", "client id"), owners, strict=True):
                 omissions.leave_out(what, numbers[kept & _is_blank(ids)], functools.partial(_row, part.place))
                 kept &= ~_is_blank(ids)
+            if (
+                part.is_text
+                and self._options.client
+                and following is None
+                and (total := _total_row(owners[1], kept)).size
+            ):
+                omissions.leave_out("client id but a total's", numbers[total], functools.partial(_row, part.place))
+                kept[total] = False
             values = table.drop_columns([name for name, _ in keys.values() if name]).filter(kept)
             if kept.any():
                 self._observe(part, values, numbers[kept])
@@ -150,6 +159,13 @@ def _row(place: str, number: int) -> str:
     return f"{place}, row {number}"
 
 
+def _total_row(clients: pa.Array, kept: NDArray[Any]) -> NDArray[Any]:
+    """A spreadsheet's last row, if it is the only one of a client called "Total"."""
+    last = np.flatnonzero(kept)[-1:]
+    is_total = last.size and clients[last[0]].as_py().lower().rstrip(":") in ("total", "totals", "grand total", "sum")
+    return last if is_total and pc.sum(pc.equal(clients, clients[last[0]])).as_py() == 1 else last[:0]
+
+
 def _is_blank(cells: pa.ChunkedArray) -> NDArray[Any]:
     is_text = pa.types.is_string(cells.type)
     blank = pc.fill_null(pc.equal(pc.utf8_trim(cells, " \t\xa0\x1a"), ""), True) if is_text else cells.is_null()
@@ -162,7 +178,7 @@ def _ids(table: pa.Table, name: str, place: str) -> pa.ChunkedArray:
     try:
         if pa.types.is_integer(kind) or pa.types.is_floating(kind):  # pandas makes floats of ids that have gaps
             return pc.if_else(ids.is_null(nan_is_null=True), None, ids.cast(kind)).cast(pa.int64())
-        return pc.utf8_trim_whitespace(ids.cast(pa.string()))
+        return tidy(ids.cast(pa.string()))
     except pa.ArrowException:
         raise DataError(
             f"{place}: the column {name!r} holds {ids.type}, and ids must be text or whole numbers."
