@@ -42,7 +42,8 @@ def info(
     from covey.errors import SettingsError
 
     dataset = _dataset(source, client, settings)
-    for at, name in enumerate(split or [dataset.find("train") or dataset.splits[0]]):
+    usual = dataset.find("train") or min(dataset.splits, key=lambda name: "train" not in name)
+    for at, name in enumerate(split or [usual]):
         data = dataset.open(name)
         splits = ", ".join(printable(own) + " (shown)" * (own == dataset.find(name)) for own in dataset.splits)
         print(f"format    {data.format}\nsplits    {splits}\n{overview(data)}\n")

@@ -79,7 +79,7 @@ class LabelSkew:
             for name, own in zip(names, levels, strict=True)
         )
         first, last = printable(self.classes[0]), printable(self.classes[-1])
-        title = f"Shares of {printable(self.label)} ({first} to {last}) in {len(names)} clients"
+        title = f"Shares of {printable(self.label)} ({first} to {last}) in {len(names)} client{'s' * (len(names) > 1)}"
         return "\n".join([f"{title}; @ is {self.shares.max():.0%}", *rows])
 
     def save(self, path: Path) -> None:
