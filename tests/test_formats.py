@@ -206,7 +206,7 @@ def test_a_truncated_file_is_named(folder, name):
         if path.is_file()
         else max((own for own in folder.rglob("*") if own.is_file()), key=lambda own: own.stat().st_size)
     )
-    os.truncate(file, file.stat().st_size * 2 // 3)
+    os.truncate(file, file.stat().st_size * 2 // 3 - 1)
     with pytest.raises(covey.DataError) as raised:
         list(data.open(path).pooled(5))
     assert file.name in str(raised.value)
@@ -396,3 +396,22 @@ def test_a_hugging_face_dataset_by_column_or_by_partitioner(monkeypatch, tmp_pat
     }
     dealt = data.partition(dataset.select([0, 2, 3, 4]), data.Shards(clients=2, shards_per_client=1))
     assert sorted(sorted(rows_in(whole(dealt, client))) for client in (0, 1)) == [[0, 4], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("al/cat bo/cat dev/cat", None),
+        ("train/al test/al extra/al", "outside the split"),
+        ("al/train al/test bo/train", "inside its clients"),
+    ],
+)
+def test_image_folders_that_only_look_like_splits(folder, folders, message):
+    for name in folders.split():
+        (folder / name).mkdir(parents=True)
+        (folder / name / "1.png").write_bytes(png(IMAGES[0]))
+    if message is None:
+        assert list(data.open(folder).client_ids) == ["al", "bo", "dev"]
+        return
+    with pytest.raises(covey.DataError, match=message):
+        data.open(folder)

@@ -99,3 +99,11 @@ def test_iid_sizes_differ_by_one_at_most():
 def test_log_normal_sizes_have_the_stated_spread():
     sizes = data.partition(dataset(500_000), data.LogNormal(clients=2000, sigma=0.8)).sizes
     assert np.log(sizes).std() == pytest.approx(0.8, rel=0.07)
+
+
+def test_partitioning_what_was_held_out_of_a_partition_leaks_nothing_under_any_seed():
+    kept, held = data.hold_out(data.partition(dataset(60), data.IID(clients=4)), 0.25)
+    trial = experiment(data=data.partition(kept, data.Shards(clients=2)), test=held, seed=3)
+    assert sorted(row for split in (trial.data, trial.test) for rows in members(split) for row in rows) == list(
+        range(60)
+    )

@@ -101,6 +101,15 @@ def test_a_reused_buffer_is_not_overwritten(tmp_path):
     assert next(store.pooled(6, shuffle=False))["x"].tolist() == [1, 1, 2, 2, 3, 3]
 
 
+def test_values_in_other_wrappings(tmp_path):
+    row = [0]
+    columns = {"masked": np.ma.array([-999.0], mask=[1]), "half": torch.ones(1).bfloat16(), "nested": [[[1], [1, 2]]]}
+    store = data.write(tmp_path, ((client, columns | {"row": [row]}) for client in range(2) if not row.append(client)))
+    batch = whole(store, 0)
+    assert (batch["masked"].isnan().item(), batch["half"].item()) == (True, 1)
+    assert (batch["nested"], batch["row"]) == ([[[1], [1, 2]]], [[0, 0]])
+
+
 def test_one_huge_client_streams(tmp_path, monkeypatch):
     store = data.write(tmp_path, (("huge", {"x": np.arange(start, start + 10**5)}) for start in range(0, 10**6, 10**5)))
     fetched, gather = [], Store._gather
@@ -148,6 +157,8 @@ def test_splits(tmp_path):
         ([("a", {"x": np.ones((1, 2))}), ("b", {"x": np.ones((1, 3))})], "'b': x does not fit"),
         ([("a", {"x": np.arange(2)}), ("b", {"x": np.array([0.5])})], "'b': x does not fit"),
         ([("a", {"x": [1]}), ("b", {"x": [1]}), ("a", {"x": [1]})], "'a' comes twice"),
+        ([("a", {"x": np.array([True])}), ("b", {"x": [5]})], "'b': x does not fit"),
+        ([("a", {"x": np.ones(1, np.float16)}), ("b", {"x": np.array([1e5])})], "'b': x does not fit"),
         ([("a" * 5000, {"x": [1]})], "longer than the limit"),
     ],
 )

@@ -133,7 +133,7 @@ def test_one_file_per_client_with_no_header(tmp_path):
 
 
 def test_a_column_may_name_the_split(tmp_path):
-    source = opened(tmp_path, "site,part,x\na,test,1\na,train,2\nb,test,3\n", split="test", split_column="part")
+    source = opened(tmp_path, "site,part,x\na,test,1\na,train,2\nb,TEST,3\n", split="test", split_column="part")
     assert contents(source) == {"a": {"x": [1]}, "b": {"x": [3]}}
 
 
@@ -211,6 +211,7 @@ def test_a_lone_image_gets_its_channels_first(tmp_path):
         ({"label": "kind", "features": "age"}, "'age' has missing values"),
         ({"label": "kind", "features": "ward"}, r"'ward' is not all numbers \(it has 'x'\)"),
         ({"label": "score", "features": "pain"}, "not whole numbers"),
+        ({"label": "kind", "features": "pain", "categories": {"pain": ["2", "5"]}}, "None of the values listed"),
         ({"label": "age", "features": "pain"}, "have no 'age'"),
         ({"label": "kind", "features": "pain", "text": "site,pain,kind\nc,1,odd\n"}, "'odd' does not occur"),
     ],
@@ -218,3 +219,44 @@ def test_a_lone_image_gets_its_channels_first(tmp_path):
 def test_columns_that_cannot_be_used_are_named(tmp_path, settings, message):
     with pytest.raises(covey.DataError, match=message):
         encoded(tmp_path, **settings)
+
+
+BOTH = {"train": ["a", "b"], "test": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("files", "source", "expected"),
+    [
+        ("train/a train/b test/a", "*/*.csv", BOTH),
+        ("training/a training/b testing/a", ".", BOTH),
+        ("a_train b_train a_test", ".", BOTH),
+        ("train_a train_b test_a", "*.csv", BOTH),
+        ("a/train b/train a/test", "*/*.csv", BOTH),
+        ("a/data b/data", "*/*.csv", {"train": ["a", "b"]}),
+        ("site=a/0 site=a/1 site=b/2", "*/*.csv", {"train": ["site=a", "site=b"]}),
+        ("train/blood_test train/urine_test", ".", {"train": ["blood_test", "urine_test"]}),
+        ("train test", ".", {"train": ["all"], "test": ["all"]}),
+        ("train test extra", ".", None),
+        ("a b test/a", ".", None),
+    ],
+)
+def test_test_data_never_slips_into_training(tmp_path, files, source, expected):
+    for name in files.split():
+        (tmp_path / f"rows/{name}").parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"rows/{name}.csv").write_text("x,label\n1,0\n")
+    if expected is None:
+        with pytest.raises(covey.DataError, match="named as a split is"):
+            data.open(tmp_path / "rows" / source)
+        return
+    splits = {split: data.open(tmp_path / "rows" / source, split) for split in expected}
+    assert {split: list(own.client_ids) for split, own in splits.items()} == expected
+    assert sum(own.sizes.sum() for own in splits.values()) == len(files.split())
+
+
+def test_a_sparse_first_row_is_no_title_where_there_is_no_header(tmp_path):
+    assert opened(tmp_path, "a,,\na,3,0\na,5,1\n", names=["site", "x", "y"]).size("a") == 3
+
+
+def test_a_row_index_is_no_feature(tmp_path):
+    table = opened(tmp_path, ",site,x,label\n7,a,1,0\n")
+    assert whole(data.Supervised().fit(table)(table), "a")[0].tolist() == [[1]]

@@ -1,5 +1,6 @@
 """The `[data]` table."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,6 +22,8 @@ from covey.data.examples import Selection, as_examples
 from covey.data.opening import Dataset, is_hugging_face
 from covey.data.reading import Reading
 from covey.errors import CoveyError, DataError, SettingsError, suggest
+
+logger = logging.getLogger("covey")
 
 _IN_MEMORY: dict[str, Callable[..., Any]] = {
     "digits": data.digits,
@@ -124,6 +127,8 @@ class Data(Reading, data.Supervised):
                 raise SettingsError("With missing = 'drop', list the features, so that it is plain which gaps count.")
             reading["require"] = (*self.require, *self.features, self.label)
         dataset = Dataset(source, **reading)
+        if self.splits is None and dataset.splits in (["test"], ["testing"]):
+            logger.warning("%s has only a test split, so that is what is trained on.", self.source)
         guessed = {name: name for name in ("validation", "test") if dataset.find(name) and len(dataset.splits) > 1}
         names: dict[str, str | None] = {"train": None, **(guessed if self.splits is None else self.splits)}  # type: ignore[dict-item]
         return {split: dataset.open(name) for split, name in names.items()}

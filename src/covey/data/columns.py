@@ -83,11 +83,21 @@ def bytes_field(name: str, samples: Sequence[bytes]) -> pa.Field:
 
 
 def tensor_array(values: NDArray[Any], column: pa.Field) -> pa.Array:
-    """`values` in the column's type. Raises `ArrowInvalid` if that would change them by more than rounding."""
+    """`values` in the column's type. Raises `ValueError` if that would change them by more than rounding."""
     is_nested = pa.types.is_fixed_size_list(column.type)
     flat = pa.array(values.astype(values.dtype.newbyteorder("="), copy=False).ravel())
-    flat = flat.cast(column.type.value_type if is_nested else column.type)
+    flat = exactly(flat, column.type.value_type if is_nested else column.type)
     return pa.FixedSizeListArray.from_arrays(flat, type=column.type) if is_nested else flat
+
+
+def exactly(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow's checked cast, which by itself lets any number become true and a large one infinite."""
+    cast = values.cast(kind)
+    if values.type != kind and _is_number(kind) and _is_number(values.type):
+        before, after = (own.to_numpy(zero_copy_only=False).astype(np.float64) for own in (values, cast))
+        if not np.allclose(before, after, rtol=1e-3, equal_nan=True):
+            raise ValueError(f"some values do not survive as {kind}")
+    return cast
 
 
 def tensor_table(schema: pa.Schema, arrays: Sequence[NDArray[Any]]) -> pa.Table:

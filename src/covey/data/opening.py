@@ -14,7 +14,7 @@ from covey.errors import DataError, SettingsError, suggest
 if TYPE_CHECKING:
     from covey.data.columnar import Columnar
 
-_ALIASES = {"validation": ("val", "valid", "dev", "heldout", "held_out")}
+_ALIASES = {"train": ("training",), "test": ("testing",), "validation": ("val", "valid", "dev", "heldout", "held_out")}
 _EXTRA = {"duckdb", "google", "google_crc32c", "ijson", "h5py"}
 
 
@@ -34,7 +34,7 @@ class Dataset:
     def find(self, split: str) -> str | None:
         """The dataset's own name for a split: `validation` finds `heldout`, and `train` finds `all_train`."""
         wanted = (split, self._usual.get(split), *_ALIASES.get(split, ()))
-        exact = [name for own in wanted for name in self._splits if own in (name, name.lower())]
+        exact = [name for own in wanted for name in self._splits if own == name]
         ending = [name for name in self._splits if name.endswith(f"_{split}")]
         return exact[0] if exact else ending[0] if len(ending) == 1 else None
 

@@ -32,15 +32,10 @@ def partition(
     dataset = open_data(dataset) if is_hugging_face(dataset) else dataset
     examples = None if isinstance(dataset, FederatedData) else as_examples(dataset, collate)
     source = as_federated(dataset if examples is None else examples)
-    count = int(source.sizes.sum())
-    how.check(count)
-    if not how.by_class:
-        return _Partitioned(source, how, None, how.seed or 0)
-    if labels is None and examples is not None:
+    how.check(int(source.sizes.sum()))
+    if how.by_class and labels is None and examples is not None:
         labels = examples.targets()
-    elif labels is None or isinstance(labels, str):
-        labels = _labels(source, labels)
-    return _Partitioned(source, how, _classes(np.asarray(labels), count), how.seed or 0)
+    return _Partitioned(source, how, labels, how.seed or 0)
 
 
 def _labels(source: FederatedData, column: str | None) -> NDArray[Any]:
@@ -61,9 +56,12 @@ def _classes(labels: NDArray[Any], count: int) -> NDArray[np.int64]:
 
 
 class _Partitioned(View):
-    def __init__(self, source: FederatedData, how: Partitioner, classes: Rows | None, seed: int) -> None:
+    def __init__(self, source: FederatedData, how: Partitioner, labels: ArrayLike | str | None, seed: int) -> None:
         super().__init__(source)
-        self._how, self._classes, self._seed = how, classes, seed
+        self._how, self._labels, self._seed, self._classes = how, labels, seed, None
+        if how.by_class:
+            found = _labels(source, labels) if labels is None or isinstance(labels, str) else np.asarray(labels)
+            self._classes = _classes(found, int(source.sizes.sum()))
 
     @cached_property
     def _assignment(self) -> tuple[Rows, Rows]:
@@ -91,9 +89,10 @@ class _Partitioned(View):
         """A simulated client's rows lie all over the source."""
 
     def seeded(self, seed: int) -> FederatedData:
-        if self._how.seed is not None or seed == self._seed:
-            return self
-        return _Partitioned(self._source, self._how, self._classes, seed)
+        source, own = self._source.seeded(seed), seed if self._how.seed is None else self._how.seed
+        return (
+            self if source is self._source and own == self._seed else _Partitioned(source, self._how, self._labels, own)
+        )
 
     def describe(self) -> dict[str, Any]:
         return self._source.describe() | {"partition": describe(self._how)}

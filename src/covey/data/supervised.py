@@ -1,5 +1,6 @@
 """From named columns to `(inputs, targets)`, with no code of the user's."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from covey.data.views import Mapped
 from covey.errors import DataError, SettingsError
 
 _MOST_CATEGORIES = 10_000
+_ROW_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0|column 1")  # what pandas leaves in a file
 
 
 class Supervised(Record):
@@ -36,7 +38,9 @@ class Supervised(Record):
     def fit(self, train: FederatedData) -> Callable[[FederatedData], FederatedData]:
         """A function that prepares any split, by the means, deviations and categories of `train`."""
         first = next(train.pooled(1, shuffle=False))
-        features = self.features or tuple(name for name in first if name != self.label)
+        features = self.features or tuple(
+            name for name in first if name != self.label and not _ROW_INDEX.fullmatch(name)
+        )
         for name in (self.label, *features):
             known_column(name, first)
         for name in self.categories:
@@ -54,10 +58,13 @@ class Supervised(Record):
                 )
         given = self.categories if isinstance(self.categories, dict) else {}
         numbers = [name for name in features if name not in self.categories]
-        learnt = [name for name in self.categories if name not in given] + [self.label] * (
-            not isinstance(first[self.label], Tensor)
-        )
+        learnt = list(self.categories) + [self.label] * (not isinstance(first[self.label], Tensor))
         moments, values = _survey(train, numbers if self.standardize or self.missing == "mean" else [], learnt)
+        for name, listed in given.items():
+            if values[name] and set(listed).isdisjoint(values[name]):
+                raise DataError(
+                    f"None of the values listed for {name!r} occurs. The data has, say, {values[name][0]!r}."
+                )
         vocabularies = {name: {value: at for at, value in enumerate(own)} for name, own in {**values, **given}.items()}
         encoder = _Encoder(self, features, moments, vocabularies)
         return lambda data: _Encoded(data.select([*features, self.label]), encoder)

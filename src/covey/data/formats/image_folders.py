@@ -9,7 +9,8 @@ import pyarrow as pa
 from covey.data import images
 from covey.data.columns import field
 from covey.data.formats.importing import imported
-from covey.data.formats.listing import files_in, folders_in, split_folders
+from covey.data.formats.listing import files_in, folders_in
+from covey.data.formats.placement import is_split, refuse_strays, split_folders
 from covey.data.reading import Reading, Splits
 from covey.data.store.writer import StoreWriter
 from covey.errors import DataError
@@ -26,6 +27,7 @@ def open_image_folders(path: Path, options: Reading) -> Splits:
     splits = split_folders(path)
 
     def fill(store: StoreWriter) -> None:
+        refuse_strays(path, [file for folder in folders_in(path) for file in islice(pictures_under(folder), 1)])
         depths = {
             len(file.relative_to(folder).parts): file for folder in splits.values() for file in pictures_under(folder)
         }
@@ -39,6 +41,8 @@ def open_image_folders(path: Path, options: Reading) -> Splits:
             if 3 in depths
             else []
         )
+        if classes and all(map(is_split, classes)):
+            raise DataError(f"{path} has its splits inside its clients. Turn that round, to <split>/<client>/<image>.")
         labels = {name: label for label, name in enumerate(classes)}
         firsts = (next(pictures_under(client), None) for folder in splits.values() for client in folders_in(folder))
         mode = images.common_mode(map(str, islice(filter(None, firsts), 256)))

@@ -1,6 +1,6 @@
 """LEAF's JSON: `user_data` maps each id to lists `x` and `y`. It is parsed one user at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,14 @@ import numpy as np
 
 from covey.data.formats.importing import imported
 from covey.data.formats.listing import unpacked
+from covey.data.formats.placement import Placed
 from covey.data.reading import Reading, Splits
 from covey.data.store.conversion import write_clients
 from covey.data.store.writer import StoreWriter
 from covey.errors import DataError
 
 
-def open_leaf(path: Path, splits: Mapping[str, Sequence[Path]], options: Reading) -> Splits:
+def open_leaf(path: Path, splits: Placed, options: Reading) -> Splits:
     options.only("LEAF files")
 
     def fill(store: StoreWriter) -> None:

@@ -14,8 +14,6 @@ from typing import Any
 
 from covey.errors import DataError
 
-SPLIT_NAMES = ("train", "test", "val", "validation", "valid", "dev", "heldout", "held_out")
-
 _OPENERS: dict[bytes, Any] = {
     b"\x1f\x8b\x08": gzip.open,
     b"BZh": bz2.open,
@@ -37,17 +35,6 @@ def files_in(folder: Path) -> list[Path]:
 
 def folders_in(folder: Path) -> list[Path]:
     return [folder / entry.name for entry in _entries(folder) if entry.is_dir()]
-
-
-def split_folders(path: Path) -> dict[str, Path]:
-    """The subfolders that are named as splits are, or else the folder itself as the only split."""
-    return {folder.name: folder for folder in folders_in(path) if folder.name.lower() in SPLIT_NAMES} or {"train": path}
-
-
-def split_of(file: Path) -> str | None:
-    """The split that ends a file's name, as in `fed_emnist_test.h5`."""
-    found = re.search(rf"(?:^|[_.-])({'|'.join(SPLIT_NAMES)})$", Path(plain_name(file)).stem.lower())
-    return found[1] if found else None
 
 
 def plain_name(file: Path) -> str:

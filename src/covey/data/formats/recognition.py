@@ -11,16 +11,8 @@ from pathlib import Path
 from covey.data.formats import archives
 from covey.data.formats.fixed_records import CIFAR_NAME, IDX_NAME, open_cifar, open_idx
 from covey.data.formats.image_folders import open_image_folders, pictures_under
-from covey.data.formats.listing import (
-    SPLIT_NAMES,
-    files_in,
-    folders_in,
-    is_compressed,
-    plain_name,
-    split_folders,
-    split_of,
-    unpacked,
-)
+from covey.data.formats.listing import files_in, folders_in, is_compressed, plain_name, unpacked
+from covey.data.formats.placement import is_split, place, split_folders
 from covey.data.reading import Reading, Splits
 from covey.data.store.manifest import MANIFEST
 from covey.data.store.reader import open_store
@@ -42,7 +34,7 @@ def recognize(path: Path, options: Reading) -> Splits:
     matches = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
     if not matches:
         raise DataError(f"There is no file or folder {path}.")
-    return _tables(path, _by_split(matches), options)
+    return _tables(path, matches, options)
 
 
 def _file(path: Path, options: Reading) -> Splits:
@@ -78,25 +70,23 @@ def _file(path: Path, options: Reading) -> Splits:
 
         return open_speeches(path, options)
     if name.lower().endswith((".txt", ".dat")):
-        return _tables(path, {"train": [path]}, options)
-    return _by_name(path, {split_of(path) or "train": [path]}, options) or _unknown(path)
+        return _tables(path, [path], options)
+    return _by_name(path, [path], options) or _unknown(path)
 
 
 def _folder(path: Path, options: Reading) -> Splits:
     if (path / MANIFEST).exists():
         options.only("a store")
         return open_store(path)
-    own, splits = files_in(path), {name: files_in(folder) for name, folder in split_folders(path).items()}
-    if metadata := _named(own, _FLAIR):
-        return _by_name(path, {"train": metadata}, options) or _unknown(path)
-    first = next((file for files in splits.values() for file in files), None)
-    if first and (
-        _named([file for files in splits.values() for file in files], _TFRECORD) or _is_tfrecord(_head(first))
-    ):
+    own = files_in(path)
+    files = [*own, *(file for folder in split_folders(path).values() if folder != path for file in files_in(folder))]
+    if _named(own, _FLAIR):
+        return _by_name(path, own, options) or _unknown(path)
+    if _named(files, _TFRECORD) or (files and _is_tfrecord(_head(files[-1]))):
         from covey.data.formats.tfrecord import open_tfrecords
 
         return open_tfrecords(path, options)
-    if found := _by_name(path, splits, options):
+    if found := _by_name(path, files, options):
         return found
     inner = folders_in(path)
     if next(pictures_under(path), None) and not (len(inner) == 1 and _is_wrapper(inner[0])):
@@ -107,13 +97,7 @@ def _folder(path: Path, options: Reading) -> Splits:
     return _file(databases[0], options) if len(databases) == 1 else _unknown(path)
 
 
-def _by_name(path: Path, splits: dict[str, list[Path]], options: Reading) -> Splits | None:
-    files = [file for own in splits.values() for file in own]
-
-    def matching(pattern: re.Pattern[str]) -> dict[str, list[Path]]:
-        found = {name: chosen for name, own in splits.items() if (chosen := _named(own, pattern))}
-        return _by_split(found["train"]) if list(found) == ["train"] else found
-
+def _by_name(path: Path, files: list[Path], options: Reading) -> Splits | None:
     if metadata := _named(files, _FLAIR):
         from covey.data.formats.flair import open_flair
 
@@ -123,12 +107,12 @@ def _by_name(path: Path, splits: dict[str, list[Path]], options: Reading) -> Spl
     for pattern, reader in readers:
         if chosen := _named(files, pattern):
             return reader(chosen, options)
-    if tables := matching(_TABLES):
+    if tables := _named(files, _TABLES):
         return _tables(path, tables, options)
-    if leaves := matching(_JSON):
+    if leaves := _named(files, _JSON):
         from covey.data.formats.leaf import open_leaf
 
-        return open_leaf(path, leaves, options)
+        return open_leaf(path, place(leaves), options)
     return None
 
 
@@ -136,22 +120,11 @@ def _named(files: Sequence[Path], pattern: re.Pattern[str]) -> list[Path]:
     return [file for file in files if pattern.fullmatch(plain_name(file))]
 
 
-def _by_split(files: list[Path]) -> dict[str, list[Path]]:
-    """Files such as train.csv and test.csv are splits. Any others are all of one split."""
-    stems = [Path(plain_name(file)).stem.lower() for file in files]
-    if set(stems) <= set(SPLIT_NAMES) and len(set(stems)) == len(files):
-        return {stem: [file] for stem, file in zip(stems, files, strict=True)}
-    named = {split_of(file) for file in files}
-    if None in named:
-        return {"train": files}
-    return {str(name): [file for file in files if split_of(file) == name] for name in sorted(map(str, named))}
-
-
 def _is_wrapper(folder: Path) -> bool:
     """Whether a folder's only subfolder holds a dataset, and is not its only client."""
     deepest = next(pictures_under(folder), None)
     return bool(_named(files_in(folder), _FLAIR)) or (
-        deepest is not None and len(deepest.relative_to(folder).parts) > 2 and folder.name not in SPLIT_NAMES
+        deepest is not None and len(deepest.relative_to(folder).parts) > 2 and not is_split(folder.name)
     )
 
 
@@ -174,10 +147,10 @@ def _hdf5(files: Sequence[Path], options: Reading) -> Splits:
     return open_hdf5(files, options)
 
 
-def _tables(path: Path, splits: dict[str, list[Path]], options: Reading) -> Splits:
+def _tables(path: Path, files: list[Path], options: Reading) -> Splits:
     from covey.data.formats.tables.files import open_tables
 
-    return open_tables(path, splits, options)
+    return open_tables(path, place(files), options)
 
 
 def _unknown(path: Path) -> Splits:

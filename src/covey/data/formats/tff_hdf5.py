@@ -15,7 +15,7 @@ from covey.data.cache import derived
 from covey.data.columnar import InPlace
 from covey.data.columns import bytes_field, meaning, tensor_array, tensor_field
 from covey.data.examples import Rows
-from covey.data.formats.listing import split_of
+from covey.data.formats.placement import place
 from covey.data.progress import progress
 from covey.data.reading import Reading, Splits
 from covey.errors import DataError
@@ -23,7 +23,7 @@ from covey.errors import DataError
 
 def open_hdf5(files: Sequence[Path], options: Reading) -> Splits:
     options.only("HDF5 files")
-    splits = {split_of(file) or "train": file for file in files}
+    splits = {next(iter(place([file]))): file for file in files}
     named = splits if len(splits) == len(files) else {file.stem: file for file in files}
     return {name: functools.partial(TFFHDF5, file) for name, file in named.items()}
 

@@ -18,7 +18,8 @@ from covey.data.columnar import InPlace, read_soon, reading
 from covey.data.columns import LARGEST_RECORD
 from covey.data.examples import Rows
 from covey.data.formats.example import FLAIR_CLASSES, SAMPLE, ExampleColumns, Sourced
-from covey.data.formats.listing import files_in, split_folders
+from covey.data.formats.listing import files_in
+from covey.data.formats.placement import refuse_strays, split_folders
 from covey.data.progress import progress
 from covey.data.reading import Reading, Splits
 from covey.errors import DataError
@@ -41,6 +42,8 @@ def open_tfrecords(path: Path, options: Reading) -> Splits:
     options.only("TFRecord files", "shapes", "ragged")
     if path.is_file():
         return {"train": functools.partial(TFRecords, path.parent, [path.name], options)}
+
+    refuse_strays(path, [file for file in files_in(path) if file.name.endswith(SUFFIXES)])
 
     def split(folder: Path) -> TFRecords:
         names = [file.name for file in files_in(folder)]

@@ -1,5 +1,6 @@
 """From Python values, and from opened files, into a store."""
 
+import copy
 import reprlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -7,13 +8,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from covey.core import ClientId
 from covey.data import images
 from covey.data.columnar import RUN_BYTES, Columnar, reading
-from covey.data.columns import Values, bytes_field, field, meaning, tensor_array, tensor_field
+from covey.data.columns import Values, bytes_field, exactly, field, meaning, tensor_array, tensor_field
 from covey.data.federated import FederatedData, plain_id
 from covey.data.store.writer import SplitWriter
 from covey.errors import DataError
@@ -78,19 +81,33 @@ def _owned(values: Any) -> Any:
     if isinstance(values, str | bytes | Mapping):
         raise TypeError
     if isinstance(values, list | tuple):
-        if values and isinstance(values[0], Image.Image):
-            return [images.as_png(image) for image in values]
         return (
-            [np.array(own) for own in values] if values and isinstance(values[0], Tensor | np.ndarray) else list(values)
+            list(values)
+            if values and isinstance(values[0], str | bytes | int | float)
+            else list(map(_owned_entry, values))
         )
-    array = np.array(values.numpy(force=True) if isinstance(values, Tensor) else values)
+    if hasattr(values, "isna") and np.asarray(values).dtype.kind not in "biuf":  # pandas marks a gap in text with NaN
+        return [None if gap else value for value, gap in zip(values, values.isna(), strict=True)]
+    array = _as_numpy(values)
     return array if array.dtype.kind in "biuf" else _owned(array.tolist())
 
 
+def _owned_entry(entry: Any) -> Any:
+    if isinstance(entry, Image.Image):
+        return images.as_png(entry)
+    return _as_numpy(entry) if isinstance(entry, Tensor | np.ndarray) else copy.deepcopy(entry)
+
+
+def _as_numpy(values: Any) -> NDArray[Any]:
+    if isinstance(values, Tensor):
+        values = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
+    return np.array(values.astype(float).filled(np.nan) if np.ma.is_masked(values) else values)
+
+
 def _rough_bytes(values: Any) -> int:
-    if not isinstance(values, list):
-        return int(values.nbytes)
-    return len(values) * (32 + (len(values[0]) if isinstance(values[0], str | bytes) else 32 * np.size(values[0])))
+    if isinstance(values, list):
+        return 32 + len(values) * _rough_bytes(values[0]) if values else 32
+    return 32 + (len(values) if isinstance(values, str | bytes) else getattr(values, "nbytes", 0))
 
 
 def _table(pending: list[tuple[ClientId, dict[str, Any]]], schema: pa.Schema | None) -> pa.Table:
@@ -142,7 +159,7 @@ def _array(parts: list[Any], column: pa.Field) -> pa.Array:
     shape = tuple(meaning(column).get("shape", ()))
     if all(isinstance(part, pa.Array | pa.ChunkedArray) for part in parts):
         chunks = [chunk for part in parts for chunk in getattr(part, "chunks", [part])]
-        return pa.concat_arrays(chunks).cast(column.type)
+        return exactly(pa.concat_arrays(chunks), column.type)
     if shape or all(isinstance(part, np.ndarray) for part in parts):
         joined = np.concatenate(parts)
         if joined.shape[1:] != shape:
@@ -151,4 +168,4 @@ def _array(parts: list[Any], column: pa.Field) -> pa.Array:
     array = pa.array([value for part in parts for value in (part.to_pylist() if isinstance(part, pa.Array) else part)])
     if pa.types.is_string(array.type) != pa.types.is_string(column.type) and array.null_count < len(array):
         raise TypeError("text and other values are mixed")
-    return array.cast(column.type)
+    return exactly(array, column.type)

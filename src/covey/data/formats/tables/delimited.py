@@ -121,8 +121,9 @@ class _Guess:
         wide = [at for at in filled if len(self.rows[at]) == width]
         most = max((filled[at] for at in wide), default=0)
         # A spreadsheet pads a title to the table's width. A header has at most one blank, above a row index.
-        least = min(2, most) if options.names else max(most - 1, min(2, most))
-        named = (at for at in wide if options.client in [cell.strip() for cell in self.rows[at]])
+        least = 1 if options.names else max(most - 1, min(2, most))
+        wanted = {options.client} if options.names is None else set(options.names)
+        named = (at for at in wide if wanted <= {cell.strip() for cell in self.rows[at]})
         self.header = next(named, next((at for at in wide if filled[at] >= least), None))
         self.merit = (width > 1, len(wide))
 

@@ -1,7 +1,8 @@
 """Table files as streams of rows."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pyarrow.parquet
 from covey.data.columns import LARGEST_RECORD
 from covey.data.formats.importing import imported
 from covey.data.formats.listing import plain_name, unpacked
+from covey.data.formats.placement import Placed
 from covey.data.formats.tables.delimited import Delimited
 from covey.data.formats.tables.grouping import write_grouped
 from covey.data.formats.tables.spool import Part
@@ -21,7 +23,7 @@ _CSV = ("names", "delimiter", "decimal", "encoding", "missing_values")
 _CHUNK_BYTES = 2**22
 
 
-def open_tables(path: Path, splits: Mapping[str, Sequence[Path]], options: Reading) -> Splits:
+def open_tables(path: Path, splits: Placed, options: Reading) -> Splits:
     files = [file for own in splits.values() for file in own]
     formats = {_format(file) for file in files}
     if len(formats) > 1:
@@ -31,8 +33,13 @@ def open_tables(path: Path, splits: Mapping[str, Sequence[Path]], options: Readi
     [format] = formats
     options.only(f"{format} files", "client", "split_column", "require", *_CSV * (format == "CSV"))
 
+    for own in splits.values() if options.client is None else ():
+        for client, times in Counter(own.values()).items():
+            if times > 1 and "=" not in client:
+                raise DataError(f"{times} files of {path} would be the one client {client!r}. Remove or rename some.")
+
     def part(split: str, file: Path) -> Part:
-        client = Path(plain_name(file)).stem
+        client = splits[split][file]
         if format == "CSV":
             text = Delimited(file, options)
             return Part(str(file), split, client, text.tables(), text.first_row, is_text=True)

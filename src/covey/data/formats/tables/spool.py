@@ -77,6 +77,7 @@ class Spool:
                 pa.repeat(default, len(table)) if name is None else _ids(table, name, part.place)
                 for name, default in keys.values()
             ]
+            owners[0] = pc.utf8_lower(owners[0].cast(pa.string()))  # Train and train are one split
             for what, ids in zip(("split", "client id"), owners, strict=True):
                 omissions.leave_out(what, numbers[kept & _is_blank(ids)], functools.partial(_row, part.place))
                 kept &= ~_is_blank(ids)

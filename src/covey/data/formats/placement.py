@@ -1,0 +1,66 @@
+"""Which split and which client a file is, going by its name and its folders'."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from covey.data.formats.listing import folders_in, plain_name
+from covey.errors import DataError
+
+SPLIT_NAMES = ("training", "train", "testing", "test", "validation", "valid", "val", "dev", "heldout", "held_out")
+
+Placed = dict[str, dict[Path, str]]
+"""For each split its files, each with the client that it is if no column says otherwise."""
+
+_NAMES = "|".join(SPLIT_NAMES)
+_IN_STEM = re.compile(rf"(?i)^({_NAMES})(?:$|[_.-])|[_.-]({_NAMES})$")
+
+
+def place(files: Sequence[Path]) -> Placed:
+    """A folder named as a split says most; otherwise the name's first or last word does, as in `north_test.csv`."""
+    root = Path(os.path.commonpath([file.parent for file in files]))
+    found = {file: _read(file, root) for file in files}
+    stray = next((file for file, (split, _, _) in found.items() if split is None), None)
+    named = next((file for file, (split, _, _) in found.items() if split is not None), None)
+    if stray and named:
+        raise DataError(
+            f"{named} is named as a split is, and {stray} is not. Put each file in a folder train/ or test/, "
+            "or choose some with a pattern."
+        )
+    stems_differ = len({stem for _, _, stem in found.values()}) > 1
+    placed: Placed = {}
+    for file, (split, folders, stem) in found.items():
+        # Below a folder such as site=a, files are parts of one client.
+        names_client = not folders or (stems_differ and "=" not in folders[-1])
+        placed.setdefault(split or "train", {})[file] = "/".join(filter(None, [*folders, stem * names_client])) or "all"
+    return placed
+
+
+def _read(file: Path, root: Path) -> tuple[str | None, list[str], str]:
+    """The file's split, and the folders and the stem that are left."""
+    folders, stem = file.parent.relative_to(root).parts, Path(plain_name(file)).stem
+    if split := next(filter(is_split, (*reversed(folders), root.name)), None):
+        return split.lower(), [folder for folder in folders if folder != split], stem
+    if word := _IN_STEM.search(stem):
+        return (word[1] or word[2]).lower(), list(folders), stem[: word.start()] + stem[word.end() :]
+    return None, list(folders), stem
+
+
+def is_split(name: str) -> bool:
+    return name.lower() in SPLIT_NAMES
+
+
+def split_folders(path: Path) -> dict[str, Path]:
+    """The subfolders that are splits, or else the folder itself. A lone `dev` among other names is a client."""
+    folders = folders_in(path)
+    splits = {folder.name.lower(): folder for folder in folders if is_split(folder.name)}
+    return splits if splits and (len(splits) == len(folders) or splits.keys() & SPLIT_NAMES[:2]) else {"train": path}
+
+
+def refuse_strays(path: Path, files: Sequence[Path]) -> None:
+    """Data that lies beside the split folders would go unread."""
+    folders = split_folders(path).values()
+    for file in files:
+        if not any(map(file.is_relative_to, folders)):
+            raise DataError(f"{file} lies outside the split folders of {path}. Move it into one, or away.")
