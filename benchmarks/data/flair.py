@@ -63,9 +63,9 @@ def _thumbnails(batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _train(path: Path) -> dict[str, Any]:
-    """Resident memory summed over all processes, so shared pages count several times."""
+    """Memory is summed over all processes, as pairs of all that is resident and what no file backs."""
 
-    def memory_by_round(rounds: int, seed: int) -> tuple[list[float], float]:
+    def memory_by_round(rounds: int, seed: int) -> tuple[list[tuple[float, float]], float]:
         experiment = covey.Experiment(
             model=lambda: nn.Linear(192, 17),
             loss=F.binary_cross_entropy_with_logits,
@@ -77,15 +77,18 @@ def _train(path: Path) -> dict[str, Any]:
         steps = [(all_processes_mb(), run.metrics["seconds"]) for run in experiment.iterate(rounds, progress=False)]
         return [memory for memory, _ in steps], median(seconds for _, seconds in steps)
 
+    def rounded(pair: Any) -> list[float]:
+        return [round(float(own), 1) for own in pair]
+
     memory, seconds = memory_by_round(500, 0)
-    at_rest = all_processes_mb()
+    at_rest = np.array(all_processes_mb())
     further = [memory_by_round(10, seed)[0][-1] for seed in range(1, 6)]
     return {
         "round_ms": round(1000 * seconds),
-        "mb_at_round": {round_: round(memory[round_ - 1]) for round_ in (10, 50, 100, 200, 300, 400, 500)},
-        "growth_50_to_500_mb": round(memory[499] - memory[49], 1),
-        "mb_at_round_10_of_further_runs": [round(own) for own in further],
-        "growth_over_five_runs_mb": round(all_processes_mb() - at_rest, 1),
+        "mb_at_round": {round_: rounded(memory[round_ - 1]) for round_ in (10, 50, 100, 200, 300, 400, 500)},
+        "growth_50_to_500_mb": rounded(np.subtract(memory[499], memory[49])),
+        "mb_at_round_10_of_further_runs": list(map(rounded, further)),
+        "growth_over_five_runs_mb": rounded(all_processes_mb() - at_rest),
     }
 
 

@@ -13,14 +13,19 @@ BARE_MB = psutil.Process().memory_info().rss / 1e6
 """After `import covey.data`, which brings torch but not Arrow."""
 
 
+def _status_mb(pid: int, *names: str) -> float:
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return sum(int(fields[name].split()[0]) for name in names) * 1024 / 1e6
+
+
 def peak_mb() -> float:
-    [line] = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-    return int(line.split()[1]) * 1024 / 1e6
+    return _status_mb(psutil.Process().pid, "VmHWM")
 
 
-def all_processes_mb() -> float:
-    process = psutil.Process()
-    return sum(own.memory_info().rss for own in (process, *process.children(recursive=True))) / 1e6
+def all_processes_mb() -> tuple[float, float]:
+    """All resident memory, and the part that no file backs. The system may drop idle library code from the first."""
+    pids = [own.pid for own in (psutil.Process(), *psutil.Process().children(recursive=True))]
+    return sum(_status_mb(pid, "VmRSS") for pid in pids), sum(_status_mb(pid, "RssAnon", "RssShmem") for pid in pids)
 
 
 def measured(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:

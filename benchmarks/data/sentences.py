@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from covey import data
+from covey.data.columnar import WINDOW_BYTES
 
 USERS, BATCH, POOL = 342_477, 1024, 100_000
 
@@ -69,7 +70,7 @@ def pool_tenth(folder: Path) -> dict[str, Any]:
 
 
 def _plain_pass(path: Path) -> int:
-    """pyarrow alone: the file in order, and each 32 MiB of it shuffled with `take`."""
+    """pyarrow alone: the file in order, and a buffer as large as Covey's shuffled with `take`."""
     rng, rows, held = np.random.default_rng(1), 0, []
 
     def shuffled() -> int:
@@ -81,7 +82,7 @@ def _plain_pass(path: Path) -> int:
         start = 0
         for batch in pa.ipc.open_stream(file):
             held.append(batch)
-            if file.tell() - start >= 2**25:
+            if file.tell() - start >= WINDOW_BYTES:
                 rows, start = rows + shuffled(), file.tell()
     return rows + (shuffled() if held else 0)
 

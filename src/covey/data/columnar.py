@@ -23,8 +23,8 @@ from covey.data.order import even_bounds, grouped
 from covey.errors import DataError
 
 RUN_BYTES = 2**18
-WINDOW_BYTES = 2**25
-"""The shuffle buffer. Shuffling it takes a second copy for a moment."""
+WINDOW_BYTES = 24 * 2**20
+"""The shuffle buffer."""
 _PREFETCH_BYTES = 2**22
 
 
@@ -101,10 +101,11 @@ class Columnar(FederatedData):
         return self._load(*np.unique(rows, return_inverse=True))(slice(0, len(rows)), key)
 
     def _load(self, rows: Rows, order: Rows) -> Loaded:
-        table = self._gather(rows)
-        table = (table if self._names is None else table.select(self._names)).combine_chunks()
-        [held] = table.to_batches()
-        held = held.take(order)
+        columns = self._gather(rows).select(self._names or self.schema.names).columns[::-1]
+        # One column at a time, which spares a whole copy of the window.
+        held = pa.record_batch(
+            [columns.pop().combine_chunks().take(order) for _ in range(len(columns))], schema=self._decoder.schema
+        )
 
         def batch(part: slice, key: Key) -> Batch:
             own = held.slice(part.start, part.stop - part.start)

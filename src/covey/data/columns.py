@@ -126,7 +126,7 @@ class Decoder:
 
     def __init__(self, schema: pa.Schema, image_size: tuple[int, int] | None = None) -> None:
         self._columns = [(column.name, meaning(column), _is_number(column.type)) for column in schema]
-        self._image_size = image_size
+        self.schema, self._image_size = schema, image_size
 
     def __call__(self, rows: pa.RecordBatch, where: Callable[[int], str]) -> dict[str, Any]:
         """`where` names a row's file and record, for messages."""
