@@ -379,7 +379,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it(folder, monkeypatch)
     hdf5(folder)
     monkeypatch.delitem(sys.modules, "covey.data.formats.tff_hdf5", raising=False)
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(covey.SettingsError, match=r"needs h5py.*pip install '\.\[formats\]'"):
+    with pytest.raises(covey.SettingsError, match=r"needs the extra.*pip install '\.\[formats\]'"):
         data.open(folder)
 
 

@@ -117,7 +117,7 @@ def _explained() -> Iterator[None]:
         if (error.name or "").partition(".")[0] not in _EXTRA:
             raise
         raise SettingsError(
-            f"This format needs {error.name}. In Covey's folder, run: pip install '.[formats]'"
+            "This format needs the extra 'formats'. In Covey's folder, run: pip install '.[formats]'"
         ) from None
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or 'the data'}: {error.strerror or error}.") from None
