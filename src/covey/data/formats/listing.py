@@ -29,16 +29,21 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         return sorted(wanted, key=lambda entry: entry.name)
 
 
+def file_names(folder: Path) -> list[str]:
+    """For folders with a file per client, where a `Path` for each would take tens of megabytes."""
+    return [entry.name for entry in _entries(folder) if entry.is_file()]
+
+
 def files_in(folder: Path) -> list[Path]:
-    return [folder / entry.name for entry in _entries(folder) if entry.is_file()]
+    return [folder / name for name in file_names(folder)]
 
 
 def folders_in(folder: Path) -> list[Path]:
     return [folder / entry.name for entry in _entries(folder) if entry.is_dir()]
 
 
-def plain_name(file: Path) -> str:
-    return re.sub(r"(?i)\.(gz|bz2|xz|lzma)$", "", file.name)
+def plain_name(file: Path | str) -> str:
+    return re.sub(r"(?i)\.(gz|bz2|xz|lzma)$", "", file if isinstance(file, str) else file.name)
 
 
 def is_compressed(head: bytes) -> bool:

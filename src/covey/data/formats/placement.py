@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from covey.data.formats.listing import folders_in, plain_name
@@ -58,7 +58,7 @@ def split_folders(path: Path) -> dict[str, Path]:
     return splits if splits and (len(splits) == len(folders) or splits.keys() & SPLIT_NAMES[:2]) else {"train": path}
 
 
-def refuse_strays(path: Path, files: Sequence[Path]) -> None:
+def refuse_strays(path: Path, files: Iterable[Path]) -> None:
     """Data that lies beside the split folders would go unread."""
     folders = split_folders(path).values()
     for file in files:

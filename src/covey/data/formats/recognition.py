@@ -7,16 +7,19 @@ import glob
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from covey.data.formats import archives
 from covey.data.formats.fixed_records import CIFAR_NAME, IDX_NAME, open_cifar, open_idx
 from covey.data.formats.image_folders import open_image_folders, pictures_under
-from covey.data.formats.listing import files_in, folders_in, is_compressed, plain_name, unpacked
+from covey.data.formats.listing import file_names, files_in, folders_in, is_compressed, plain_name, unpacked
 from covey.data.formats.placement import is_split, place, split_folders
 from covey.data.reading import Reading, Splits
 from covey.data.store.manifest import MANIFEST
 from covey.data.store.reader import open_store
 from covey.errors import DataError
+
+_File = TypeVar("_File", Path, str)
 
 _TABLES = re.compile(r"(?i).*\.(csv|tsv|tab|data|jsonl|ndjson|parquet|pq)")
 _JSON = re.compile(r"(?i).*\.json")
@@ -78,22 +81,21 @@ def _folder(path: Path, options: Reading) -> Splits:
     if (path / MANIFEST).exists():
         options.only("a store")
         return open_store(path)
-    own = files_in(path)
-    files = [*own, *(file for folder in split_folders(path).values() if folder != path for file in files_in(folder))]
-    if _named(own, _FLAIR):
-        return _by_name(path, own, options) or _unknown(path)
-    if _named(files, _TFRECORD) or (files and _is_tfrecord(_head(files[-1]))):
+    names = {folder: file_names(folder) for folder in (path, *split_folders(path).values())}
+    if _named(names[path], _FLAIR):
+        return _by_name(path, files_in(path), options) or _unknown(path)
+    if any(_named(own, _TFRECORD) or _is_tfrecord(_head(at / own[-1])) for at, own in names.items() if own):
         from covey.data.formats.tfrecord import open_tfrecords
 
         return open_tfrecords(path, options)
-    if found := _by_name(path, files, options):
+    if found := _by_name(path, [folder / name for folder, own in names.items() for name in own], options):
         return found
     inner = folders_in(path)
     if next(pictures_under(path), None) and not (len(inner) == 1 and _is_wrapper(inner[0])):
         return open_image_folders(path, options)
     if len(inner) == 1:  # as an archive's top folder
         return _folder(inner[0], options)
-    databases = _named(own, _SQLITE)
+    databases = _named(files_in(path), _SQLITE)
     return _file(databases[0], options) if len(databases) == 1 else _unknown(path)
 
 
@@ -116,7 +118,7 @@ def _by_name(path: Path, files: list[Path], options: Reading) -> Splits | None:
     return None
 
 
-def _named(files: Sequence[Path], pattern: re.Pattern[str]) -> list[Path]:
+def _named(files: Sequence[_File], pattern: re.Pattern[str]) -> list[_File]:
     return [file for file in files if pattern.fullmatch(plain_name(file))]
 
 

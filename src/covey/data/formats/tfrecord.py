@@ -18,7 +18,7 @@ from covey.data.columnar import InPlace, read_soon, reading
 from covey.data.columns import LARGEST_RECORD
 from covey.data.examples import Rows
 from covey.data.formats.example import FLAIR_CLASSES, SAMPLE, ExampleColumns, Sourced
-from covey.data.formats.listing import files_in
+from covey.data.formats.listing import file_names
 from covey.data.formats.placement import refuse_strays, split_folders
 from covey.data.progress import progress
 from covey.data.reading import Reading, Splits
@@ -43,10 +43,10 @@ def open_tfrecords(path: Path, options: Reading) -> Splits:
     if path.is_file():
         return {"train": functools.partial(TFRecords, path.parent, [path.name], options)}
 
-    refuse_strays(path, [file for file in files_in(path) if file.name.endswith(SUFFIXES)])
+    refuse_strays(path, (path / name for name in file_names(path) if name.endswith(SUFFIXES)))
 
     def split(folder: Path) -> TFRecords:
-        names = [file.name for file in files_in(folder)]
+        names = file_names(folder)
         return TFRecords(folder, [name for name in names if name.endswith(SUFFIXES)] or names, options)
 
     return {name: functools.partial(split, folder) for name, folder in split_folders(path).items()}
