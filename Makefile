@@ -28,7 +28,7 @@ bench-data: .venv/installed
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -c constraints.txt -e ".[formats,dev]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[formats,ray,dev]"
 	touch $@
 
 .venv-peers/installed: benchmarks/peers.txt

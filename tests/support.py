@@ -47,7 +47,9 @@ def experiment(**changes):
 
 
 def run(experiment, rounds=1, out=None, workers=1, **options):
-    return experiment.run(rounds, out, resources=covey.Resources(workers=workers), progress=False, **options)
+    return experiment.run(
+        rounds, out, resources=covey.Resources(workers=workers, device="cpu"), progress=False, **options
+    )
 
 
 def bits(model):

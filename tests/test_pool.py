@@ -13,13 +13,18 @@ from support import bits, experiment, finish, make_clients, run, start_python
 
 import covey
 from covey import models
+from covey.runtime.allowance import Allowance
 from covey.runtime.executor import InProcess
 from covey.runtime.mailbox import Mailbox
+from covey.runtime.packing import pack
 from covey.runtime.pool import Pool
-from covey.runtime.resources import plan_resources
 
 
-def setup():
+def pool_of_two():
+    return Pool(["cpu"] * 2, Allowance(), covey.Faults(retries=0))
+
+
+def setup(device="cpu"):
     def work(shared, task):
         if task == "die":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -31,7 +36,7 @@ def setup():
     return work
 
 
-@pytest.fixture(scope="module", params=[InProcess, lambda: Pool(2)], ids=["in process", "pool"])
+@pytest.fixture(scope="module", params=[InProcess, pool_of_two], ids=["in process", "pool"])
 def executor(request):
     executor = request.param()
     executor.start(setup)
@@ -44,7 +49,7 @@ class TestEveryExecutor:
         taken = []
         results = executor.map(torch.ones(3), (taken.append(task) or task for task in range(40)))
         first = next(results)
-        assert len(taken) <= 7
+        assert len(taken) <= 8
         assert [int(result[0]) for result in (first, *results)] == list(range(40))
 
     def test_an_abandoned_map_does_not_leak_into_the_next(self, executor):
@@ -58,7 +63,7 @@ class TestEveryExecutor:
 
 
 def test_a_dead_worker_is_reported_and_nothing_is_left_open():
-    pool, open_before = Pool(2), None
+    pool, open_before = pool_of_two(), None
     for _ in range(2):  # loky's trackers start with the first pool, and stay
         open_before = psutil.Process().num_fds()
         pool.start(setup)
@@ -110,7 +115,7 @@ def test_an_executor_of_your_own():
 def test_tensors_pass_through_a_mailbox(shape, dtype, mapped):
     tensor = (3 * torch.randn(shape)).to(dtype).permute(list(range(len(shape)))[::-1])
     box = Mailbox.create()
-    letter = box.put({"twice": [tensor, tensor], "array": np.arange(5000.0), "sliced": torch.arange(9)[1::2]})
+    letter = box.put(pack({"twice": [tensor, tensor], "array": np.arange(5000.0), "sliced": torch.arange(9)[1::2]}))
     found = (box.view if mapped else box.get)(letter)
     box.close()
     assert len(letter.pickled) < 1000
@@ -118,19 +123,6 @@ def test_tensors_pass_through_a_mailbox(shape, dtype, mapped):
     torch.testing.assert_close(found["twice"][0], tensor, rtol=0, atol=0)
     assert found["twice"][0].data_ptr() % 64 == 0
     assert (found["array"][-1], found["sliced"].tolist()) == (4999, [1, 3, 5, 7])
-
-
-@pytest.mark.parametrize(
-    ("asked", "blocks", "workers"),
-    [({"workers": 8}, 3, 3), ({"threads": 6, "threads_per_worker": 2}, 9, 3), ({"threads": 1}, 9, 1), ({}, 1, 1)],
-)
-def test_worker_counts(asked, blocks, workers):
-    assert plan_resources(covey.Resources(**asked), blocks).workers == workers
-
-
-def test_more_workers_than_threads_are_refused():
-    with pytest.raises(covey.SettingsError, match="exceed threads=2"):
-        plan_resources(covey.Resources(threads=2, workers=3), 9)
 
 
 def test_a_client_may_start_processes_and_python_exits_with_an_iterator_open():

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from covey.errors import ClientError, CoveyError, DataError, RunError, SettingsError, StorageError
+from covey.errors import ClientError, CoveyError, DataError, OutOfMemoryError, RunError, SettingsError, StorageError
 
 if TYPE_CHECKING:
     from covey import aggregate, client, core, data, models, optim, sample
@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from covey.experiment import Experiment
     from covey.explanation import Explanation
     from covey.runs.history import History
+    from covey.runs.profile import Profile
     from covey.runs.run import Run
     from covey.runtime.executor import Executor
-    from covey.runtime.resources import Resources
+    from covey.runtime.resources import Faults, Resources
 
 __all__ = [
     "ClientError",
@@ -25,7 +26,10 @@ __all__ = [
     "Experiment",
     "ExperimentFile",
     "Explanation",
+    "Faults",
     "History",
+    "OutOfMemoryError",
+    "Profile",
     "Resources",
     "Run",
     "RunError",
@@ -48,7 +52,9 @@ _HOMES = {
     "Experiment": "experiment",
     "ExperimentFile": "config",
     "Explanation": "explanation",
+    "Faults": "runtime.resources",
     "History": "runs.history",
+    "Profile": "runs.profile",
     "Resources": "runtime.resources",
     "Run": "runs.run",
     "load": "config",

@@ -1,7 +1,8 @@
 """Errors that a user can mend. Each message names the cause and the mend."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import islice
 
 
 class CoveyError(Exception):
@@ -30,8 +31,18 @@ class ClientError(RunError):
     """Code run for one client raised. The message holds the client's id and the traceback."""
 
 
+class OutOfMemoryError(RunError):
+    """A device or the machine ran out of memory, and there was no worker left to do without."""
+
+
 class StorageError(RunError):
     """A file of the run could not be written, or is damaged."""
+
+
+def listed(noun: str, items: Collection[object]) -> str:
+    """Such as "clients 1, 2, 3, 4, 5 and 20 more"."""
+    more = f" and {len(items) - 5} more" if len(items) > 5 else ""
+    return f"{noun}{'s' * (len(items) > 1)} {', '.join(map(repr, islice(items, 5)))}{more}"
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

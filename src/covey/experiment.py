@@ -34,7 +34,9 @@ from covey.rounds import Server
 from covey.runs.files import read_weights
 from covey.runs.run import Run
 from covey.runtime.executor import Executor, InProcess
-from covey.runtime.resources import Resources
+from covey.runtime.machine import Machine
+from covey.runtime.planner import choose_devices
+from covey.runtime.resources import Faults, Resources
 from covey.runtime.threads import limited_threads
 from covey.training import RunOptions, Training
 
@@ -45,6 +47,7 @@ class How(TypedDict, total=False):
     engine: EngineName
     block: int | None
     resources: Resources | None
+    faults: Faults | None
 
 
 class Options(How, total=False):
@@ -137,13 +140,23 @@ class Experiment(Record):
         """The engine, blocks, workers, memory and bytes that a run would have."""
         return explain(self._prepare(), Execution(**_given(how)))
 
-    def evaluate(self, weights: Saved | nn.Module, on: Split | Sequence[Split] | None = None) -> dict[str, float]:
-        """The metrics of a module, a state dict, a safetensors file or a run folder's model."""
+    def evaluate(
+        self,
+        weights: Saved | nn.Module,
+        on: Split | Sequence[Split] | None = None,
+        *,
+        resources: Resources | None = None,
+    ) -> dict[str, float]:
+        """The metrics of a module, a state dict, a safetensors file or a run folder's model, in this process."""
+        resources, machine = (resources or Resources()).replace(ray=None), Machine.detect()
+        [device, *_] = choose_devices(resources, machine)
+        plan = EnginePlan(block=1, reason="it only evaluates", autocast=bool(resources.autocast))
         evaluation = self.evaluation.replace(on=on or self._evaluated() or "train")
         saved = weights.state_dict() if isinstance(weights, nn.Module) else weights
         prepared, executor = self.replace(weights=saved, evaluation=evaluation)._prepare(), InProcess()
-        executor.start(functools.partial(Worker, prepared.job, EnginePlan(block=1, reason="it only evaluates")))
-        return prepared.evaluate(executor, prepared.weights)
+        with limited_threads(resources.threads_per_worker or min(resources.threads or machine.cores, machine.cores)):
+            executor.start(functools.partial(Worker, prepared.job, plan, device=device))
+            return prepared.evaluate(executor, prepared.weights)
 
     def centralized(self) -> Self:
         """The baseline with no federation: the same model, trained on pass after pass over the pooled data.
@@ -163,7 +176,7 @@ class Experiment(Record):
         return baseline
 
     def cohort(self, round: int) -> list[ClientId]:
-        """The clients of that round. Rounds count from 1."""
+        """The clients that are sampled for that round. Rounds count from 1."""
         return self._server().cohort(self._population(), Key(self.seed), round)
 
     def initial_model(self) -> nn.Module:

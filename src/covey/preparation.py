@@ -1,9 +1,8 @@
 """An experiment with its model built and its parts checked together, and the plan for running it."""
 
 import logging
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.core import Record, Weights
@@ -13,10 +12,13 @@ from covey.engine.evaluation import Evaluation, shards, summarize
 from covey.engine.job import Job
 from covey.engine.plan import EngineName, EnginePlan, plan_engine
 from covey.errors import SettingsError
+from covey.needs import estimate
 from covey.rounds import Server
 from covey.runs.folder import AFRESH
 from covey.runtime.executor import Executor
-from covey.runtime.resources import ResourcePlan, Resources, plan_resources
+from covey.runtime.machine import Machine
+from covey.runtime.planner import ResourcePlan, choose_devices, plan_resources
+from covey.runtime.resources import Faults, Resources
 from covey.runtime.threads import limited_threads
 
 logger = logging.getLogger("covey")
@@ -28,6 +30,7 @@ class Execution(Record):
     engine: EngineName = "auto"
     block: Count | None = None
     resources: Resources = Resources()
+    faults: Faults = Faults()
 
     def keeping(self, recorded: Mapping[str, Any]) -> "Execution":
         """With what a run's bits depend on as that run recorded it."""
@@ -36,11 +39,13 @@ class Execution(Record):
                 raise SettingsError(
                     f"Cannot resume: {name} was {recorded[name]} and is {asked}. Leave it out to keep it. {AFRESH}"
                 )
-        each = recorded["threads_per_worker"]
-        if self.resources.threads_per_worker not in (None, each):
-            logger.warning("Keeping this run's threads_per_worker=%d, since its exact results depend on that.", each)
-        resources = self.resources.replace(threads_per_worker=each)
-        return Execution(engine=recorded["engine"], block=recorded["block"], resources=resources)
+        kept = {"threads_per_worker": recorded["threads_per_worker"], "autocast": recorded.get("autocast", False)}
+        for name, value in kept.items():
+            if getattr(self.resources, name) not in (None, value):
+                logger.warning("Keeping this run's %s=%s, since its exact results depend on that.", name, value)
+        return self.replace(
+            engine=recorded["engine"], block=recorded["block"], resources=self.resources.replace(**kept)
+        )
 
 
 @dataclass(frozen=True)
@@ -60,9 +65,13 @@ class Prepared:
         return self.server.sampler.cohort_size(len(self.job.population.client_ids))
 
     def plan(self, execution: Execution) -> tuple[EnginePlan, ResourcePlan]:
-        with limited_threads(execution.resources.threads_per_worker or 1):
-            engine = plan_engine(self.job, self.weights, self.cohort, execution.engine, execution.block)
-        return engine, plan_resources(execution.resources, math.ceil(self.cohort / engine.block))
+        resources, machine, killable = execution.resources, Machine.detect(), bool(execution.faults.timeout)
+        on_cpu = choose_devices(resources, machine) == ("cpu",)
+        with limited_threads(resources.threads_per_worker or 1):
+            engine = plan_engine(self.job, self.weights, self.cohort, execution.engine, execution.block, on_cpu)
+            engine = replace(engine, autocast=bool(resources.autocast))
+            needs = estimate(self.job, self.weights, self.server, engine, self.cohort)
+        return engine, plan_resources(resources, machine, needs, killable=killable)
 
     def evaluate(self, executor: Executor, weights: Weights) -> dict[str, float]:
         figures: dict[str, float] = {}

@@ -5,6 +5,8 @@ from itertools import chain
 from typing import Any
 
 from covey.core import BUFFERS, DELTA, Aggregator, ClientId, Key, Sampler, ServerContext, ServerOptimizer, Weights
+from covey.core.timing import stage, staged
+from covey.core.tree import total_bytes
 from covey.core.update import is_finite
 from covey.data import FederatedData
 from covey.engine.job import Job
@@ -14,6 +16,7 @@ from covey.errors import RunError
 from covey.intake import Health, Intake
 from covey.runs.checkpoints import ServerState
 from covey.runs.client_states import ClientStates
+from covey.runs.profile import Profile
 from covey.runtime.executor import Executor
 
 
@@ -33,6 +36,11 @@ class Server:
         ids = data.client_ids
         return [ids[position] for position in self.sampler.sample(len(ids), key.fold("cohort", round))]
 
+    def answering(self, cohort: list[ClientId], key: Key, round: int) -> list[ClientId]:
+        """Those who do not drop out. Each client's fate depends on no other's."""
+        rate = self.sampler.dropout
+        return [client for client in cohort if not rate or key.fold("dropout", round, client).uniform() >= rate]
+
 
 @dataclass(frozen=True)
 class Rounds:
@@ -41,6 +49,7 @@ class Rounds:
     plan: EnginePlan
     executor: Executor
     states: ClientStates
+    profile: Profile
     health: Health = field(default_factory=Health)
 
     def play(self, before: ServerState) -> tuple[ServerState, dict[str, Any]]:
@@ -49,12 +58,14 @@ class Rounds:
         round, weights, parts = before.round + 1, before.weights, dict(before.parts)
         context = ServerContext(round, self.job.key.fold("server", round), layout, weights.trained)
 
-        cohort = server.cohort(data, self.job.key, round)
-        data.prefetch(cohort)
-        groups = self.plan.blocks(cohort, [data.size(client) for client in cohort])
+        with stage("data"):
+            cohort = server.cohort(data, self.job.key, round)
+            present = server.answering(cohort, self.job.key, round)
+            data.prefetch(present)
+            groups = self.plan.blocks(present, [data.size(client) for client in present])
         blocks = (Block(round, {client: self.states.get(client) for client in group}) for group in groups)
-        intake = Intake(round, self.states)
-        updates = intake.screened(self.executor.map(weights, blocks))
+        intake = Intake(round, self.states, weights.trained.device)
+        updates = intake.screened(staged("waiting", self.executor.map(weights, staged("data", blocks))))
 
         gradient = None
         if (first := next(updates, None)) is not None:
@@ -71,5 +82,7 @@ class Rounds:
             weights = Weights(trained, layout.representable(mean[BUFFERS]))
 
         self.health.review(intake, gradient)
-        bytes_down = len(cohort) * sum(vector.nbytes for vector in weights)
-        return ServerState(round, weights, parts), intake.figures() | {"bytes_down": bytes_down}
+        self.profile.add_round(intake.worker_seconds, self.executor.workers)
+        figures = intake.figures() | {"bytes_down": len(cohort) * total_bytes(weights)}
+        dropped = {"dropped": len(cohort) - len(present)} if server.sampler.dropout else {}
+        return ServerState(round, weights, parts), figures | dropped

@@ -15,7 +15,11 @@ from typing import Any, Self
 
 from covey.core import Record
 from covey.core.part import Count, NonNegative
+from covey.engine.blame import needing_memory
+from covey.engine.device import computing_on
 from covey.engine.plan import EnginePlan
+from covey.engine.trial import first_readable
+from covey.engine.witness import witnesses
 from covey.engine.worker import Block, Worker
 from covey.errors import SettingsError, StorageError
 from covey.preparation import Execution, Prepared
@@ -26,12 +30,16 @@ from covey.runs.client_states import ClientStates
 from covey.runs.folder import AFRESH, RunFolder
 from covey.runs.history import HistoryWriter
 from covey.runs.identity import Identity
+from covey.runs.profile import Profile
 from covey.runs.run import Run
 from covey.runtime.executor import Executor
 from covey.runtime.interrupts import Interrupts
-from covey.runtime.resources import ResourcePlan
+from covey.runtime.launch import executor_for
+from covey.runtime.planner import ResourcePlan
+from covey.runtime.stalls import Stalls
 from covey.runtime.threads import limited_threads
 from covey.runtime.usage import Usage
+from covey.runtime.watchdog import Watchdog
 
 logger = logging.getLogger("covey")
 
@@ -52,7 +60,7 @@ class Training:
     def __init__(self, prepared: Prepared, options: RunOptions) -> None:
         self._prepared, self._options = prepared, options
         self._folder = None if options.out is None else RunFolder(options.out)
-        self._interrupts, self._usage = Interrupts(), Usage()
+        self._interrupts, self._usage, self._profile = Interrupts(), Usage(), Profile()
         self._state = prepared.server.init(prepared.weights)
         self._saved_round, self._saved_at = 0, time.monotonic()
 
@@ -68,10 +76,18 @@ class Training:
                 self._states = ClientStates(Path(held.enter_context(tempfile.TemporaryDirectory(prefix="covey-"))))
             self._log = HistoryWriter(self._folder.metrics if self._folder else None)
             self._log.rewind(self._state.round)
+            for warning in resources.warnings:
+                logger.warning("%s", warning)
+            self._state, self._states.capacity = self._state.to(resources.server_device), resources.state_bytes
             held.enter_context(limited_threads(resources.threads_per_worker))
-            executor = self._options.executor or resources.executor()
+            execution, self._device = self._options.execution, resources.devices[0]
+            executor = self._options.executor or executor_for(resources, execution.resources, execution.faults)
             held.callback(executor.close)
-            self._rounds = Rounds(self._prepared.server, self._prepared.job, plan, executor, self._states)
+            self._stalls = Stalls(execution.faults.stall, executor.activity)
+            held.enter_context(self._stalls.running())
+            self._rounds = Rounds(
+                self._prepared.server, self._prepared.job, plan, executor, self._states, self._profile
+            )
             self._is_started = False
             # An iterator may still be open when Python exits, which would then wait for the workers for ever.
             atexit.register(self.__exit__, None, None, None)
@@ -86,7 +102,8 @@ class Training:
         with self._interrupts.deferred(), self._held:
             self._rounds.executor.close()
             try:
-                self._save()
+                with self._profile.server.running("checkpoint"):
+                    self._save()
             except StorageError as failure:
                 if error is None or isinstance(error, GeneratorExit):
                     raise
@@ -98,7 +115,7 @@ class Training:
             )
 
     def rounds(self) -> Iterator[Run]:
-        total, every = self._options.rounds, self._prepared.evaluation.every
+        total, watchdog = self._options.rounds, Watchdog()
         if self._state.round == total:
             return
         self._start()
@@ -106,18 +123,16 @@ class Training:
             self._held.enter_context(reporting(self._state.round, total)) if self._options.progress else None
         )
         while self._state.round < total:
-            began = time.perf_counter()
-            state, figures = self._rounds.play(self._state)
-            record = {"round": state.round, "seconds": round(time.perf_counter() - began, 6), **figures}
-            record |= self._usage.sample(self._rounds.executor.pids)
-            if state.round % every == 0 or state.round == total:
-                record |= self._prepared.evaluate(self._rounds.executor, state.weights)
-            with self._interrupts.deferred():
+            state, record = self._play()
+            if state.round % self._prepared.evaluation.every == 0 or state.round == total:
+                record |= self._evaluate(state)
+            with self._interrupts.deferred(), self._profile.server.running("checkpoint"):
                 self._log.append(record)
                 self._states.commit()
                 self._state = state
                 if time.monotonic() - self._saved_at >= self._options.checkpoint_seconds:
                     self._save()
+            watchdog.review(state.round, record | {"memory_mb": record["memory_mb"] - self._states.held_bytes / 1e6})
             if report:
                 report(record)
             yield self._snapshot()
@@ -127,21 +142,49 @@ class Training:
         record = self._snapshot().metrics
         if record and self._prepared.evaluated and not evaluated_figures(record):
             self._start()
-            record |= self._prepared.evaluate(self._rounds.executor, self._state.weights)
+            record |= self._evaluate(self._state)
             with self._interrupts.deferred():
                 self._log.rewind(self._state.round - 1)
                 self._log.append(record)
         return self._snapshot()
 
+    def _play(self) -> tuple[ServerState, dict[str, Any]]:
+        name, device, began = f"Round {self._state.round + 1}", self._state.weights.trained.device, time.perf_counter()
+        with (
+            self._stalls.watching("round", name),
+            self._profile.server.running("aggregation"),
+            needing_memory("the server was aggregating", device),
+            computing_on(device),
+        ):
+            state, figures = self._rounds.play(self._state)
+        record = {"round": state.round, "seconds": round(time.perf_counter() - began, 6), **figures}
+        return state, record | self._usage.sample(self._rounds.executor.pids)
+
+    def _evaluate(self, state: ServerState) -> dict[str, float]:
+        name = f"The evaluation of round {state.round}"
+        with self._stalls.watching("evaluation", name), self._profile.server.running("evaluation"):
+            return self._prepared.evaluate(self._rounds.executor, state.weights)
+
     def _start(self) -> None:
-        if not self._is_started:
-            self._rounds.executor.start(functools.partial(Worker, self._prepared.job, self._rounds.plan))
-            self._is_started = True
+        if self._is_started:
+            return
+        job, executor = self._prepared.job, self._rounds.executor
+        setup = functools.partial(
+            Worker,
+            job,
+            self._rounds.plan,
+            device=self._device,
+            skips_errors=self._options.execution.faults.on_error == "skip",
+            expected={split: witnesses(data) for split, data in job.splits.items() if executor.is_remote},
+        )
+        with self._stalls.watching("start", "Starting the workers"):
+            executor.start(setup)
+        self._is_started = True
 
     def _snapshot(self) -> Run:
-        history, folder = self._log.history, self._folder.path if self._folder else None
+        state, history, folder = self._state, self._log.history, self._folder.path if self._folder else None
         metrics = history[-1] if history else {}
-        return Run(self._state.round, metrics, history, folder, self._prepared.job.blueprint, self._state.weights)
+        return Run(state.round, metrics, history, folder, self._profile, self._prepared.job.blueprint, state.weights)
 
     def _open(self, folder: RunFolder) -> tuple[EnginePlan, ResourcePlan]:
         """Resume what the folder holds, or begin in it. Nothing is deleted before every check has passed."""
@@ -166,9 +209,18 @@ class Training:
             logger.info("Resuming %s after round %d.", folder.path, saved.round)
         else:
             if folder.model.exists():  # a typing mistake in the user's own code must not cost the run that is there
-                self._try_one_client(plan)
+                self._try_one_client(plan, resources)
             folder.clear()
-        used = {"engine": plan.name, "block": plan.block, "threads_per_worker": resources.threads_per_worker}
+        device = resources.devices[0].partition(":")[0]
+        used = {
+            "engine": plan.name,
+            "block": plan.block,
+            "threads_per_worker": resources.threads_per_worker,
+            "autocast": plan.autocast,
+            "device": device,
+        }
+        if recorded and (before := recorded["execution"].get("device", "cpu")) != device:
+            logger.warning("This run was on %s. On %s the bits differ.", before, device)
         versions = {"python": platform.python_version()} | {name: version(name) for name in ("covey", "torch", "numpy")}
         if recorded and recorded["versions"] != versions:
             logger.warning("This run began under %s. Under other versions the bits may differ.", recorded["versions"])
@@ -181,10 +233,12 @@ class Training:
         folder.write_manifest(details | identity.manifest())
         return plan, resources
 
-    def _try_one_client(self, plan: EnginePlan) -> None:
+    def _try_one_client(self, plan: EnginePlan, resources: ResourcePlan) -> None:
         job = self._prepared.job
-        client = job.population.client_ids[int((job.population.sizes > 0).argmax())]
-        Worker(job, plan)(self._prepared.weights, Block(1, {client: None}))
+        clients = [job.population.client_ids[at] for at in job.population.sizes.nonzero()[0][:4].tolist()]
+        with limited_threads(resources.threads_per_worker):
+            worker = Worker(job, plan, device=resources.server_device)
+            first_readable(lambda client: worker(self._prepared.weights, Block(1, {client: None})), clients)
 
     def _save(self) -> None:
         if not self._folder or not self._state.round:

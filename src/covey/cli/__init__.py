@@ -6,6 +6,7 @@ import sys
 
 from covey.cli.commands import app
 from covey.errors import CoveyError
+from covey.runtime.variables import environment, thread_variables
 
 __all__ = ["main"]
 
@@ -22,7 +23,8 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        app(prog_name="covey")
+        with environment(thread_variables(1)):  # no library starts a pool of its own; the plan hands out threads
+            app(prog_name="covey")
     except CoveyError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

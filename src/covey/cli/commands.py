@@ -29,6 +29,10 @@ Engine = Annotated[str | None, typer.Option(metavar="NAME", help="auto, sequenti
 Block = Annotated[int | None, typer.Option(help="The most clients in one unit of work.")]
 Workers = Annotated[int | None, typer.Option(help="Worker processes. With 1, clients run in this process.")]
 Threads = Annotated[int | None, typer.Option(help="The total of compute threads.")]
+Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The memory for the whole run, such as 4GB.")]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:all or cuda:0,cuda:2.")]
+Autocast = Annotated[bool, typer.Option("--autocast", help="Run the forward pass in bfloat16.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run clients on Ray: local, auto or HOST:PORT.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Discard the run in DIR and start afresh.")]
 
 
@@ -66,16 +70,29 @@ def run(
     block: Block = None,
     workers: Workers = None,
     threads: Threads = None,
+    memory: Memory = None,
+    device: Device = None,
+    autocast: Autocast = False,
+    ray: Ray = None,
+    on_error: Annotated[str | None, typer.Option(metavar="WHAT", help="When a client raises: stop or skip.")] = None,
+    timeout: Annotated[float | None, typer.Option(help="End a worker that spends more seconds on one block.")] = None,
     overwrite: Overwrite = False,
     centralized: Annotated[
         bool, typer.Option("--centralized", help="Train on the pooled data, as a baseline.")
     ] = False,
     checkpoint_seconds: Annotated[float, typer.Option(help="The time between checkpoints.")] = 30.0,
+    profile: Annotated[bool, typer.Option("--profile", help="At the end, show where a round's time went.")] = False,
 ) -> None:
     """Run an experiment, or resume or extend the one in DIR."""
-    settings = [*(settings or ()), *["centralized=true"] * centralized]
-    loaded = _load(file, settings, engine, block, workers, threads, rounds)
-    _train(loaded, out, overwrite=overwrite, checkpoint_seconds=checkpoint_seconds)
+    flags = _flags("", engine=engine, block=block, rounds=rounds, centralized=centralized)
+    flags += _flags(
+        "resources.", workers=workers, threads=threads, memory=memory, device=device, autocast=autocast, ray=ray
+    )
+    flags += _flags("faults.", on_error=on_error, timeout=timeout)
+    loaded = covey.load(file, [*(settings or ()), *flags])
+    done = _train(loaded, out, overwrite=overwrite, checkpoint_seconds=checkpoint_seconds)
+    if profile:
+        print(f"\n{done.profile}")
 
 
 @app.command()
@@ -86,9 +103,17 @@ def explain(
     block: Block = None,
     workers: Workers = None,
     threads: Threads = None,
+    memory: Memory = None,
+    device: Device = None,
+    autocast: Autocast = False,
+    ray: Ray = None,
 ) -> None:
-    """Show the engine, blocks, workers, memory and bytes, without training."""
-    loaded = _load(file, settings, engine, block, workers, threads)
+    """Show the engine, blocks, workers, threads, memory and bytes, without training."""
+    flags = _flags("", engine=engine, block=block)
+    flags += _flags(
+        "resources.", workers=workers, threads=threads, memory=memory, device=device, autocast=autocast, ray=ray
+    )
+    loaded = covey.load(file, [*(settings or ()), *flags])
     print(loaded.experiment.explain(**_how(loaded)))
 
 
@@ -100,45 +125,33 @@ def evaluate(
     ] = None,
     settings: Set = None,
     file: Annotated[Path | None, typer.Option(help="An experiment file to use in place of the recorded one.")] = None,
+    threads: Threads = None,
+    device: Device = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show a saved model's metrics."""
     from covey.config import load_recorded
 
-    loaded = covey.load(file, settings or ()) if file else load_recorded(folder, settings or ())
-    figures = loaded.experiment.evaluate(folder, on=split)  # type: ignore[arg-type]  # checked there
+    settings = [*(settings or ()), *_flags("resources.", threads=threads, device=device)]
+    loaded = covey.load(file, settings) if file else load_recorded(folder, settings)
+    figures = loaded.experiment.evaluate(folder, on=split, resources=loaded.resources)  # type: ignore[arg-type]  # checked there
     if as_json:
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in figures.items()}))
     else:
         _print_figures(figures)
 
 
-def _load(
-    file: Path,
-    settings: list[str] | None,
-    engine: str | None,
-    block: int | None,
-    workers: int | None,
-    threads: int | None,
-    rounds: int | None = None,
-) -> "ExperimentFile":
-    flags = {
-        "engine": engine,
-        "block": block,
-        "resources.workers": workers,
-        "resources.threads": threads,
-        "rounds": rounds,
-    }
-    return covey.load(
-        file, [*(settings or ()), *(f"{key}={value}" for key, value in flags.items() if value is not None)]
-    )
+def _flags(table: str, **flags: object) -> list[str]:
+    """The flags that were given, as `--set` would give them."""
+    given = {name: value for name, value in flags.items() if value is not None and value is not False}
+    return [f"{table}{name}={json.dumps(value, ensure_ascii=False)}" for name, value in given.items()]
 
 
 def _how(file: "ExperimentFile") -> dict[str, Any]:
-    return {"engine": file.engine, "block": file.block, "resources": file.resources}
+    return {"engine": file.engine, "block": file.block, "resources": file.resources, "faults": file.faults}
 
 
-def _train(file: "ExperimentFile", out: str | None, **options: Any) -> None:
+def _train(file: "ExperimentFile", out: str | None, **options: Any) -> "covey.Run":
     from covey.progress import evaluated_figures
 
     if file.rounds is None:
@@ -151,6 +164,7 @@ def _train(file: "ExperimentFile", out: str | None, **options: Any) -> None:
     )
     print(f"Done after round {done.round}. {saved}")
     _print_figures(evaluated_figures(done.metrics))
+    return done
 
 
 def _print_figures(figures: Mapping[str, float | None]) -> None:

@@ -20,7 +20,8 @@ from covey.engine.plan import EngineName
 from covey.errors import DataError, SettingsError, suggest
 from covey.experiment import Experiment
 from covey.runs.folder import RunFolder
-from covey.runtime.resources import Resources
+from covey.runtime.resources import Faults, Resources
+from covey.runtime.threads import limited_threads
 
 _imported_from: list[str] = []
 
@@ -36,7 +37,7 @@ class _Head(Record):
     weights: Path | None = None
 
 
-_RECORDS: dict[str, type[Record]] = {"data": Data, "evaluation": Evaluation, "resources": Resources}
+_RECORDS: dict[str, type[Record]] = {"data": Data, "evaluation": Evaluation, "resources": Resources, "faults": Faults}
 _KEYS = {*Experiment.model_fields, *_Head.model_fields, *_RECORDS} - {"validation", "test", "pooled"}
 
 
@@ -49,6 +50,7 @@ class ExperimentFile:
     engine: EngineName
     block: int | None
     resources: Resources
+    faults: Faults
 
 
 def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> ExperimentFile:
@@ -67,9 +69,12 @@ def load_recorded(out: Path, overrides: Iterable[str] = ()) -> ExperimentFile:
             f"{out} was made from Python, so it does not say how to build the model. "
             f"Call experiment.evaluate({str(out)!r}) there, or name an experiment file with --file."
         )
-    return _build(override(manifest["file"]["table"], overrides), Path(manifest["file"]["folder"]), str(out))
+    # It may be read on another machine than the one that ran it.
+    table = manifest["file"]["table"] | {"resources": {"autocast": manifest["execution"].get("autocast", False)}}
+    return _build(override(table, overrides), Path(manifest["file"]["folder"]), str(out))
 
 
+@limited_threads(1)
 def _build(table: Table, folder: Path, name: str) -> ExperimentFile:
     _import_from(folder)
     with _located(name):
@@ -87,7 +92,7 @@ def _build(table: Table, folder: Path, name: str) -> ExperimentFile:
             built[key] = PARTS[key].build(built[key]) if key in PARTS else _RECORDS[key](**built[key])
     with _located(f"{name}, [data]"):  # last, since it is slow
         built |= built["data"].load(folder, head.seed)
-    resources = built.pop("resources", Resources())
+    resources, faults = built.pop("resources", Resources()), built.pop("faults", Faults())
     with _located(name):
         experiment = Experiment(**built, seed=head.seed, weights=head.weights and folder / head.weights.expanduser())
     experiment._source = {
@@ -95,7 +100,7 @@ def _build(table: Table, folder: Path, name: str) -> ExperimentFile:
         "table": json.loads(json.dumps(table, default=str), parse_constant=str),
     }
     experiment = experiment.centralized() if head.centralized else experiment
-    return ExperimentFile(experiment, head.rounds, head.engine, head.block, resources)
+    return ExperimentFile(experiment, head.rounds, head.engine, head.block, resources, faults)
 
 
 @contextmanager

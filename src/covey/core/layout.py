@@ -93,8 +93,8 @@ class Layout:
     def size(self, role: Role) -> int:
         return sum(slot.size for slot in self[role])
 
-    def empty(self, role: Role) -> Tensor:
-        return torch.empty(self.size(role), dtype=self._dtypes[role])
+    def empty(self, role: Role, device: torch.device | str = "cpu") -> Tensor:
+        return torch.empty(self.size(role), dtype=self._dtypes[role], device=device)
 
     def split(self, role: Role, vector: Tensor) -> list[Tensor]:
         """Views of a flat vector, in the shapes of the role's slots."""
@@ -104,9 +104,9 @@ class Layout:
         ]
 
     @torch.no_grad()
-    def flatten(self, role: Role, tensors: Iterable[Tensor | None]) -> Tensor:
+    def flatten(self, role: Role, tensors: Iterable[Tensor | None], device: torch.device | str = "cpu") -> Tensor:
         """One tensor per slot of the role, as a new flat vector. None stands for zeros."""
-        vector = self.empty(role)
+        vector = self.empty(role, device)
         for view, tensor in zip(self.split(role, vector), tensors, strict=True):
             view.zero_() if tensor is None else view.copy_(as_real(tensor.to_dense()))
         return vector
@@ -118,9 +118,9 @@ class Layout:
 
     def representable(self, buffers: Tensor) -> Tensor:
         """Averaged buffers as the module will hold them: counts whole again, and flags true or false."""
-        held = [torch.empty(slot.shape, dtype=slot.dtype) for slot in self[Role.AVERAGED]]
+        held = [buffers.new_empty(slot.shape, dtype=slot.dtype) for slot in self[Role.AVERAGED]]
         self.assign(Role.AVERAGED, held, buffers)
-        return self.flatten(Role.AVERAGED, held)
+        return self.flatten(Role.AVERAGED, held, buffers.device)
 
     def read(self, module: nn.Module) -> Weights:
         return Weights(*(self.flatten(role, (slot.of(module) for slot in self[role])) for role in self._dtypes))

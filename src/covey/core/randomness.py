@@ -20,6 +20,10 @@ class Key:
         path = repr((self.value, *(str(label) if isinstance(label, str) else int(label) for label in labels)))
         return Key(int.from_bytes(hashlib.blake2b(path.encode(), digest_size=16).digest()))
 
+    def uniform(self) -> float:
+        """One draw from [0, 1), of a key that has been folded."""
+        return (self.value % 2**53) / 2**53
+
     def rng(self) -> np.random.Generator:
         return np.random.Generator(np.random.PCG64(self.value))
 
@@ -29,6 +33,8 @@ class Key:
     def seed_globals(self) -> None:
         """Seed the generators that dropout and users' code draw from. Call it inside `forked_globals`."""
         torch.default_generator.manual_seed(self.value % 2**63)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(self.value % 2**63)
         random.seed(self.value)
         np.random.seed((self.value >> 64) % 2**32)
 
@@ -37,6 +43,7 @@ class Key:
 def forked_globals(key: Key | None = None) -> Iterator[None]:
     """Leave torch's, NumPy's and Python's global generators as they were; inside, they follow `key`."""
     saved = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
     try:
         if key is not None:
             key.seed_globals()
@@ -45,3 +52,10 @@ def forked_globals(key: Key | None = None) -> Iterator[None]:
         torch.set_rng_state(saved[0])
         np.random.set_state(saved[1])
         random.setstate(saved[2])
+        if on_gpu is not None:
+            torch.cuda.set_rng_state(on_gpu)
+
+
+def torch_draws() -> torch.Tensor:
+    """A value that changes whenever torch's global generators are drawn from."""
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])])

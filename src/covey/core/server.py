@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from torch import Tensor, nn
 
 from covey.core.layout import Layout
-from covey.core.part import Part
+from covey.core.part import Fraction, Part
 from covey.core.randomness import Key
 from covey.core.types import State
 from covey.core.update import Sum, Update
@@ -32,6 +32,9 @@ class Stateful(Part):
 
 class Sampler(Part):
     """Picks each round's cohort from the key alone, so there is no state to save."""
+
+    dropout: Fraction = 0.0
+    """The chance that a sampled client fetches the model and never answers."""
 
     @abstractmethod
     def sample(self, population: int, key: Key) -> Sequence[int]:

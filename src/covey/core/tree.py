@@ -29,6 +29,14 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield from leaves(child)
 
 
+def to_device(tree: Any, device: torch.device | str) -> Any:
+    return map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def total_bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in leaves(tree) if isinstance(leaf, Tensor))
+
+
 def take_rows(tree: Any, rows: slice) -> Any:
     return map_leaves(lambda leaf: leaf[rows], tree)
 
@@ -56,8 +64,8 @@ def outline(tree: Any) -> str:
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """A dense CPU tensor's values in row-major order, without a copy if they lie so already."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
+    """A dense tensor's values in row-major order, without a copy if they lie so in main memory already."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
     return flat.view(torch.uint8).numpy().data
 
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from covey.core.tally import Tally
+from covey.core.tree import to_device
 from covey.core.types import ClientId
 
 DELTA = "delta"
@@ -28,6 +29,11 @@ class Update:
     weight: float
     tensors: Mapping[str, Tensor]
     metrics: Tally = field(default_factory=Tally)
+    error: str | None = None
+    """What the client raised, if it was skipped for that. It has no weight then."""
+
+    def to(self, device: torch.device) -> "Update":
+        return replace(self, tensors=to_device(self.tensors, device))
 
     @property
     def nbytes(self) -> int:

@@ -41,7 +41,10 @@ class _Factory:
     def __call__(self) -> nn.Module:
         with forked_globals(self.key):
             module = copy.deepcopy(self.raw()) if self.reuses_tensors else self.raw()
-            if any(map(is_lazy, chain(module.parameters(), module.buffers()))):
+            tensors = list(chain(module.parameters(), module.buffers()))
+            if not all(tensor.is_cpu for tensor in tensors):  # the plan says where a model goes
+                module.cpu()
+            if any(map(is_lazy, tensors)):
                 with torch.no_grad():
                     call(module.eval(), self.inputs)
                 module.train()

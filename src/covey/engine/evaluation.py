@@ -19,11 +19,11 @@ from covey.core.tree import outline
 from covey.core.types import Metric, Split
 from covey.data import FederatedData
 from covey.data.examples import Rows
+from covey.engine.blame import blamed_on
 from covey.engine.job import Job
 from covey.engine.objective import IGNORED, Objective
 from covey.engine.replica import Replica
-from covey.engine.sequential import blamed_on
-from covey.errors import SettingsError
+from covey.errors import SettingsError, listed
 
 _SHARD_EXAMPLES = 1024
 _PERCENTILES = (10, 50, 90)
@@ -52,6 +52,9 @@ class Shard:
     split: Split
     batch_size: int
     spans: list[tuple[ClientId, Rows]]
+
+    def __str__(self) -> str:
+        return f"evaluating {self.split} data of {listed('client', [client for client, _ in self.spans])}"
 
 
 def shards(split: Split, data: FederatedData, evaluation: Evaluation, key: Key) -> Iterator[Shard]:

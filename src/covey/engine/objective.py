@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from covey.core import Batch, Layout
 from covey.core.references import name_of
-from covey.core.tree import count_rows, map_leaves, outline
+from covey.core.tree import count_rows, map_leaves, outline, to_device
 from covey.core.types import Loss
+from covey.engine.device import CPU, placed_loss
 from covey.errors import DataError, SettingsError
 
 IGNORED = -100
@@ -48,8 +49,8 @@ def _takes_positional(parameters: Mapping[str, inspect.Parameter], count: int) -
 
 
 class Objective:
-    def __init__(self, loss: Loss, layout: Layout) -> None:
-        self._loss = loss
+    def __init__(self, loss: Loss, layout: Layout, device: torch.device = CPU) -> None:
+        self._loss, self._device = placed_loss(loss, device), None if device == CPU else device
         floats = {slot.dtype for slot in layout.slots if slot.is_parameter and slot.dtype.is_floating_point}
         self._dtype = floats.pop() if len(floats) == 1 else None  # a model of mixed types does its own casting
         self.is_classifier = loss in (F.cross_entropy, F.nll_loss) or type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss)
@@ -60,8 +61,8 @@ class Objective:
         )
 
     def prepare(self, batch: Batch) -> tuple[Any, Any]:
-        """Floats in the model's type, and class labels as int64."""
-        inputs, targets = as_pair(batch)
+        """Floats in the model's type, and class labels as int64, on the model's device."""
+        inputs, targets = as_pair(to_device(batch, self._device) if self._device else batch)
         return map_leaves(self._cast_input, inputs), map_leaves(self._cast_target, targets)
 
     def forward(self, model: nn.Module, inputs: Any) -> Any:

@@ -19,7 +19,7 @@ from covey.engine.stacked.engine import Survey
 from covey.engine.stacked.interception import Unstackable
 from covey.engine.stacked.probe import survey
 from covey.engine.trainee import Trainee
-from covey.engine.trial import probe_pair, with_channels_last
+from covey.engine.trial import activation_bytes, probe_pair, with_channels_last
 from covey.errors import SettingsError
 
 EngineName: TypeAlias = Literal["auto", "sequential", "stacked"]
@@ -36,6 +36,9 @@ class EnginePlan:
     reason: str
     survey: Survey | None = None
     channels_last: bool = False
+    example_bytes: int = 0
+    """The activations that one example leaves for the backward pass."""
+    autocast: bool = False
 
     @property
     def name(self) -> EngineName:
@@ -55,12 +58,15 @@ class EnginePlan:
         return blocks
 
 
-def plan_engine(job: Job, weights: Weights, cohort: int, engine: EngineName, block: int | None) -> EnginePlan:
+def plan_engine(
+    job: Job, weights: Weights, cohort: int, engine: EngineName, block: int | None, on_cpu: bool
+) -> EnginePlan:
+    """The probe runs on the CPU wherever the run does, since the machine that plans may have no other device."""
     objective = Objective(job.loss, job.blueprint.layout)
     with forked_globals(job.key.fold("probe")), torch.enable_grad():
         pair = probe_pair(job, objective)
         plain = Sequential(Replica(job.blueprint), objective, job.rule)
-        layouts = [*filter(None, [with_channels_last(job, plain, weights, pair[0])]), plain]
+        layouts = [*filter(None, [with_channels_last(job, plain, weights, pair[0]) if on_cpu else None]), plain]
         found, channels_last, reason = None, len(layouts) > 1, "it was asked for"
         if engine == "auto" and (block or cohort) < 2:
             reason = "each block has a single client"
@@ -74,14 +80,17 @@ def plan_engine(job: Job, weights: Weights, cohort: int, engine: EngineName, blo
                     ) from None
                 reason = f"it cannot be stacked: {obstacle}"
             else:
-                pays, reason = _pays(job, found)
+                pays, reason = _pays(job, found) if on_cpu else (True, "on a GPU it saves a launch for each client")
                 if pays or engine == "stacked":
                     channels_last, reason = stacks_channels_last, reason if pays else "it was asked for"
                 else:
                     found = None
+        example_bytes = 0
+        with suppress(Exception):  # a training function may call the model in a way of its own
+            example_bytes = found.example_bytes if found else activation_bytes(plain, weights, pair[0])
     # At least four blocks where the cohort allows, so that there is something to share out.
     usual = min(25, max(2, math.ceil(cohort / 4))) if found else min(4, max(1, cohort // 8))
-    return EnginePlan(block or usual, reason, found, channels_last)
+    return EnginePlan(block or usual, reason, found, channels_last, example_bytes)
 
 
 def _first_stackable(

@@ -11,17 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import Key, Weights
+from covey.core import ClientId, Key, Weights
 from covey.core.randomness import forked_globals
 from covey.core.references import users_traceback
 from covey.core.tree import leaves, outline
 from covey.core.types import Split
 from covey.data import FederatedData
+from covey.engine.blame import blamed_on
 from covey.engine.evaluation import accuracy, metric_values
 from covey.engine.job import Job
 from covey.engine.objective import Objective, as_pair
 from covey.engine.replica import Replica
-from covey.engine.sequential import blamed_on
+from covey.engine.trial import first_readable, largest_clients
 from covey.errors import CoveyError, DataError
 
 logger = logging.getLogger("covey")
@@ -33,10 +34,12 @@ def first_batch(split: Split, data: FederatedData) -> tuple[Any, Any]:
     """A few examples of the largest client."""
     if not data.sizes.any():
         raise DataError(f"The {split} data has no examples.")
-    client = data.client_ids[int(data.sizes.argmax())]
-    rows = np.arange(min(4, data.size(client)))
-    with forked_globals(_KEY), blamed_on(client, f"Reading {split} data of"):
-        return as_pair(data.read(client, rows, _KEY))
+
+    def read(client: ClientId) -> tuple[Any, Any]:
+        with forked_globals(_KEY), blamed_on(client, f"Reading {split} data of"):
+            return as_pair(data.read(client, np.arange(min(4, data.size(client))), _KEY))
+
+    return first_readable(read, largest_clients(data))
 
 
 @torch.no_grad()

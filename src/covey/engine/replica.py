@@ -1,7 +1,7 @@
 """One module, reused for client after client."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,14 +11,19 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from covey.core import Role, Slot, State, Weights
 from covey.engine.blueprint import Blueprint
+from covey.engine.device import CPU, enable_autocast, place
 
 
 class Replica:
     """After `reset` nothing of the previous client is left, so results do not depend on which worker ran whom."""
 
-    def __init__(self, blueprint: Blueprint, *, channels_last: bool = False) -> None:
-        self.layout, self._fixed = blueprint.layout, blueprint.fixed
+    def __init__(
+        self, blueprint: Blueprint, device: torch.device = CPU, *, channels_last: bool = False, autocast: bool = False
+    ) -> None:
+        self.layout, self._fixed, self.device, self.autocast = blueprint.layout, blueprint.fixed, device, autocast
         self.module, self.channels_last = blueprint.build().train(), channels_last
+        if device != CPU:
+            place(self.module, self.layout, device)
         if channels_last:
             for layer in self.module.modules():
                 if isinstance(layer, nn.Conv2d):
@@ -28,6 +33,8 @@ class Replica:
         trainable = self.layout[Role.TRAINED] + self.layout[Role.LOCAL]
         self.parameters = [self.tensors[slot] for slot in trainable if self.tensors[slot].requires_grad]
         self._prepare_batch_norms()
+        if autocast:
+            enable_autocast(self.module, device)
         self._attributes = _Attributes(self.module)
         self._versions: dict[Slot, int] = {}
 
@@ -51,7 +58,10 @@ class Replica:
         self._versions.clear()
 
     def read(self, role: Role) -> Tensor:
-        return self.layout.flatten(role, (getattr(*self.owners[slot][0]) for slot in self.layout[role]))
+        return self.flatten(role, (getattr(*self.owners[slot][0]) for slot in self.layout[role]))
+
+    def flatten(self, role: Role, tensors: Iterable[Tensor | None]) -> Tensor:
+        return self.layout.flatten(role, tensors, self.device)
 
     def local_state(self) -> State:
         tensors = {slot.name: getattr(*self.owners[slot][0]) for slot in self.layout[Role.LOCAL]}

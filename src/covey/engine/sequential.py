@@ -1,18 +1,18 @@
 """The reference engine: any module and any rule, one client after another."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from covey.core import BUFFERS, DELTA, ClientContext, ClientId, ClientRule, Role, State, Update, Weights
-from covey.core.references import users_traceback
+from covey.core import BUFFERS, DELTA, ClientContext, ClientRule, Role, State, Update, Weights
 from covey.core.tally import Tally
+from covey.core.timing import stage
+from covey.core.tree import to_device
+from covey.engine.blame import blamed_on
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
 from covey.engine.trainee import Trainee
-from covey.errors import ClientError, CoveyError
+from covey.errors import ClientError, DataError
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,20 @@ class Sequential:
     replica: Replica
     objective: Objective
     rule: ClientRule
+    skips_errors: bool = False
 
     def train(self, trainee: Trainee, weights: Weights) -> tuple[Update, State]:
         """The client's update, and the state that it keeps. The global generators are reseeded."""
-        if not trainee.size:
-            return Update((trainee.client,), 0.0, {}), {}
+        try:
+            return self._train(trainee, weights) if trainee.size else (Update((trainee.client,), 0.0, {}), {})
+        except (ClientError, DataError) as error:
+            if not self.skips_errors:
+                raise
+            return Update((trainee.client,), 0.0, {}, error=str(error)), {}
+
+    def _train(self, trainee: Trainee, weights: Weights) -> tuple[Update, State]:
         replica, layout = self.replica, self.replica.layout
-        kept = trainee.state or {}
+        kept = to_device(trainee.state or {}, replica.device)
         replica.reset(weights, kept.get("local"))
         # A half-precision model starts from rounded weights, and the rounding is no part of what it learns.
         is_exact = all(slot.dtype == weights.trained.dtype for slot in layout[Role.TRAINED])
@@ -46,25 +53,13 @@ class Sequential:
         trainee.key.fold("globals").seed_globals()
         with blamed_on(trainee.client):
             outcome = self.rule.train(replica.module, trainee.batches(), context)
-        if outcome.gradient is None:
-            end = replica.read(Role.TRAINED)
-            delta = torch.sub(start, end, out=end)
-        else:
-            delta = layout.flatten(Role.TRAINED, outcome.gradient[: len(layout[Role.TRAINED])])
-        tensors = {DELTA: delta, BUFFERS: replica.read(Role.AVERAGED)}
+        with stage("encoding"):
+            if outcome.gradient is None:
+                end = replica.read(Role.TRAINED)
+                delta = torch.sub(start, end, out=end)
+            else:
+                delta = replica.flatten(Role.TRAINED, outcome.gradient[: len(layout[Role.TRAINED])])
+            tensors = {DELTA: delta, BUFFERS: replica.read(Role.AVERAGED)}
         update = Update((trainee.client,), trainee.size, tensors, Tally.of(outcome.metrics, trainee.size))
         state = {"local": replica.local_state(), "rule": outcome.state}
         return update, {name: own for name, own in state.items() if own}
-
-
-@contextmanager
-def blamed_on(client: ClientId, doing: str = "Training") -> Iterator[None]:
-    """Give an error the id of the client whose code or data raised it."""
-    try:
-        yield
-    except CoveyError as error:
-        raise type(error)(f"{doing} client {client!r}: {error}") from error
-    except Exception as error:
-        if type(error).__name__ == "BdbQuit":  # the user leaves the debugger
-            raise
-        raise ClientError(f"{doing} client {client!r} failed:\n{users_traceback(error)}") from error

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from covey.core import Batch, ClientId, Key, Schedule, State
+from covey.core.timing import staged
 from covey.data import FederatedData
 
 
@@ -36,6 +37,9 @@ class Batches:
         return len(self._lengths)
 
     def __iter__(self) -> Iterator[Batch]:
+        return staged("data", self._batches())
+
+    def _batches(self) -> Iterator[Batch]:
         for left in range(sum(self._lengths), 0, -max(self._size, 1)):
             key = self._key.fold("pass", next(self._passes))
             batches = self._data.batches(self._client, self._lengths[0], shuffle=self._shuffle, seed=key, limit=left)

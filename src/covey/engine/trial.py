@@ -1,38 +1,40 @@
 """Two clients on which faster ways of training are tried before round 1."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from covey.core import DELTA, Batch, Schedule, Weights
+from covey.core import DELTA, Batch, ClientId, Schedule, Weights
 from covey.core.tree import leaves, map_leaves
+from covey.data import FederatedData
+from covey.engine.blame import blamed_on
 from covey.engine.job import Job
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
-from covey.engine.sequential import Sequential, blamed_on
+from covey.engine.sequential import Sequential
 from covey.engine.trainee import Trainee
+from covey.errors import ClientError, DataError
+
+Result = TypeVar("Result")
 
 _WIDTH = 8
 
 
 def probe_pair(job: Job, objective: Objective) -> list[Trainee]:
-    """The two largest clients, with one key and the same few small batch lengths."""
+    """The two largest clients that can be read, with one key and the same few small batch lengths."""
     data, schedule = job.population, job.rule.schedule
-    largest = int(data.sizes.argmax())
-    others = np.delete(data.sizes, largest)
-    second = int(others.argmax()) if others.any() else None
-    positions = [largest, largest if second is None else second + (second >= largest)]
-    width = min(schedule.batch_size or _WIDTH, _WIDTH, int(data.sizes[positions[1]]))
+    candidates = largest_clients(data)
+    width = min(schedule.batch_size or _WIDTH, _WIDTH, data.size(candidates[:2][-1]))
     # A lone example takes other paths, through torch too. It is tried only if some client will have one.
     has_lone_example = schedule.batch_size and (data.sizes % schedule.batch_size == 1).any()
     lengths = [width] if schedule.steps == 1 else [width, width, *[1] * bool(has_lone_example)]
 
-    def trainee(turn: int, position: int) -> Trainee:
-        client = data.client_ids[position]
+    def trainee(turn: int, client: ClientId) -> Trainee:
         draws = (
             job.trainee(client, 3 * turn + step, objective, schedule=Schedule(length, steps=1))
             for step, length in enumerate(lengths)
@@ -41,12 +43,49 @@ def probe_pair(job: Job, objective: Objective) -> list[Trainee]:
             batches = [batch for draw in draws for batch in draw.batches()]
         return Trainee(client, 0, data.size(client), job.key, lengths, lambda: _copy(batches))
 
-    return [trainee(turn, position) for turn, position in enumerate(positions)]
+    large_enough = [client for client in candidates if data.size(client) >= width]
+    return [first_readable(partial(trainee, turn), [*large_enough[turn:], large_enough[0]]) for turn in (0, 1)]
+
+
+def largest_clients(data: FederatedData) -> list[ClientId]:
+    """A few, the largest first, and none that is empty."""
+    sizes, found = data.sizes.copy(), list[ClientId]()
+    while len(found) < 4 and sizes.any():
+        found.append(data.client_ids[position := int(sizes.argmax())])
+        sizes[position] = 0
+    return found
+
+
+def first_readable(read: Callable[[ClientId], Result], clients: Sequence[ClientId]) -> Result:
+    """One client's fault is left for its round, where the user decides whether it stops the run."""
+    errors = []
+    for client in clients:
+        try:
+            return read(client)
+        except (ClientError, DataError) as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _copy(batches: list[Batch]) -> Any:
     """A model may change its inputs in place."""
     return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batches)
+
+
+def activation_bytes(engine: Sequential, weights: Weights, trainee: Trainee) -> int:
+    """What one example leaves for the backward pass."""
+    engine.replica.reset(weights)
+    own = {tensor.data_ptr() for tensor in engine.replica.tensors.values() if not tensor.is_sparse}
+    saved: dict[int, int] = {}
+
+    def measure(tensor: Tensor) -> Tensor:
+        if not tensor.is_sparse and tensor.data_ptr() not in own:
+            saved[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
+        engine.objective.forward(engine.replica.module, next(iter(trainee.batches()))[0])
+    return sum(saved.values()) // trainee.lengths[0]
 
 
 def with_channels_last(job: Job, plain: Sequential, weights: Weights, trainee: Trainee) -> Sequential | None:

@@ -1,5 +1,6 @@
 """What an executor runs: it is given the weights and one task, and keeps nothing from task to task."""
 
+import platform
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,12 @@ import torch
 
 from covey.core import ClientId, State, Update, Weights
 from covey.core.randomness import forked_globals
+from covey.core.timing import Stopwatch, stage, staged
+from covey.core.tree import to_device
+from covey.core.types import Split
 from covey.core.update import merged
+from covey.engine.blame import needing_memory
+from covey.engine.device import computing_on
 from covey.engine.evaluation import Shard, evaluate
 from covey.engine.job import Job
 from covey.engine.objective import Objective
@@ -18,6 +24,8 @@ from covey.engine.sequential import Sequential
 from covey.engine.stacked.engine import Stacked
 from covey.engine.stacked.stack import Bench
 from covey.engine.trainee import Trainee
+from covey.engine.witness import Witness, differing
+from covey.errors import listed
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +34,9 @@ class Block:
     clients: Mapping[ClientId, State | None]
     """Each with the state that it kept from its last round."""
 
+    def __str__(self) -> str:
+        return f"training {listed('client', self.clients)}"
+
 
 @dataclass(slots=True)
 class BlockResult:
@@ -33,24 +44,45 @@ class BlockResult:
     states: dict[ClientId, State] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """Warnings for the user."""
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """The worker's time, by stage."""
 
 
 class Worker:
-    def __init__(self, job: Job, plan: EnginePlan) -> None:
-        self._job, self._plan = job, plan
-        self._objective = Objective(job.loss, job.blueprint.layout)
-        self._replica = Replica(job.blueprint, channels_last=plan.channels_last)
-        self._sequential = Sequential(self._replica, self._objective, job.rule)
+    def __init__(
+        self,
+        job: Job,
+        plan: EnginePlan,
+        *,
+        device: str = "cpu",
+        skips_errors: bool = False,
+        expected: Mapping[Split, list[Witness]] | None = None,
+    ) -> None:
+        self._job, self._plan, self._device = job, plan, torch.device(device)
+        self._notes = [
+            f"The {split} data reads otherwise on {platform.node()} than on the server. Check its files."
+            for split in differing(job.splits, expected or {})
+        ]
+        with needing_memory("building the model", self._device), computing_on(self._device):
+            self._objective = Objective(job.loss, job.blueprint.layout, self._device)
+            self._replica = Replica(
+                job.blueprint, self._device, channels_last=plan.channels_last, autocast=plan.autocast
+            )
+        self._sequential = Sequential(self._replica, self._objective, job.rule, skips_errors)
 
     def __call__(self, weights: Weights, task: Block | Shard) -> Any:
-        with forked_globals(), torch.enable_grad():
+        with needing_memory(task, self._device), computing_on(self._device), forked_globals(), torch.enable_grad():
+            weights = to_device(weights, self._device)
             if isinstance(task, Shard):
                 return evaluate(self._job, self._replica, self._objective, weights, task)
-            return self._train(weights, task)
+            stopwatch = Stopwatch()
+            with stopwatch.running("training"):
+                return self._train(weights, task, BlockResult(notes=[*self._notes], seconds=stopwatch.seconds))
 
-    def _train(self, weights: Weights, block: Block) -> BlockResult:
-        job, result = self._job, BlockResult()
-        trainees = [job.trainee(client, block.round, self._objective, state) for client, state in block.clients.items()]
+    def _train(self, weights: Weights, block: Block, result: BlockResult) -> BlockResult:
+        job = self._job
+        with stage("data"):
+            trainees = [job.trainee(client, block.round, self._objective, own) for client, own in block.clients.items()]
         if self._plan.survey and job.rule.descent:
             engine = Stacked(
                 Bench(self._replica, self._objective, job.rule.descent), self._plan.survey, self._sequential
@@ -58,7 +90,9 @@ class Worker:
             updates = engine.train(trainees, weights, job.merge, result.notes.append)
         else:
             updates = self._one_by_one(trainees, weights, result.states)
-        result.updates = merged(updates) if job.merge and len(trainees) > 1 else list(updates)
+        with stage("encoding"):
+            updates = staged("training", updates)
+            result.updates = merged(updates) if job.merge and len(trainees) > 1 else list(updates)
         return result
 
     def _one_by_one(self, trainees: list[Trainee], weights: Weights, states: dict[ClientId, State]) -> Iterator[Update]:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from covey.core import State, Weights
 from covey.core.files import PARTIAL
+from covey.core.tree import to_device
 from covey.errors import StorageError
 from covey.runs.client_states import ClientStates
-from covey.runs.files import DamagedFileError, encode_state, read_state, write_whole, writing
+from covey.runs.files import DamagedFileError, encode_state, flat_copy, read_state, write_whole, writing
 
 logger = logging.getLogger("covey")
 
@@ -24,6 +25,9 @@ class ServerState:
     round: int
     weights: Weights
     parts: dict[str, State]
+
+    def to(self, device: str) -> "ServerState":
+        return ServerState(self.round, to_device(self.weights, device), to_device(self.parts, device))
 
 
 class Checkpoints:
@@ -46,7 +50,7 @@ class Checkpoints:
         }
         with writing(path):
             self._folder.mkdir(exist_ok=True)
-            write_whole(path, encode_state(content))
+            write_whole(path, encode_state(flat_copy(content)))
             kept = dict([*([self._previous] if self._previous else []), (path, index)])
             for old in {*self.paths(), *self._folder.glob(f"round-*{PARTIAL}")} - kept.keys():
                 old.unlink()

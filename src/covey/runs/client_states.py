@@ -1,4 +1,4 @@
-"""What clients keep from round to round, as immutable (client, round) files."""
+"""What clients keep from round to round, as immutable (client, round) versions."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -10,37 +10,53 @@ from torch import Tensor
 
 from covey.core import ClientId, State
 from covey.core.files import sync
-from covey.runs.files import encode_state, read_state, writing
+from covey.runs.files import encode_state, flat_copy, nested_copy, read_state, writing
 
 Versions = dict[bytes, int]
 """For each client's digest, the round of its state that counts."""
 
 _DIGEST_BYTES = 16
+_BYTES_PER_OBJECT = 600
 
 
 class ClientStates:
-    """A version is staged when it arrives, and counts once its round has closed. Memory holds only the index."""
+    """A version is staged when it arrives, and counts once its round has closed.
+
+    Versions stay in memory while they fit in `capacity` bytes, and reach the disk with a checkpoint. Nothing is evicted
+    for a newcomer: under uniform sampling no client is worth more, and in a cycle an evicting cache would never hit.
+    """
 
     def __init__(self, folder: Path) -> None:
+        self.capacity = self.held_bytes = 0
         self._folder = folder
         self._versions: Versions = {}
         self._staged: Versions = {}
         self._unsynced: set[bytes] = set()
+        self._held: dict[tuple[bytes, int], dict[str, Tensor]] = {}
 
     def get(self, client: ClientId) -> State | None:
         round = self._versions.get(digest := _digest(client)) if self._versions else None
-        return None if round is None else read_state(self._path(digest, round))
+        if round is None:
+            return None
+        held = self._held.get((digest, round))
+        return read_state(self._path(digest, round)) if held is None else nested_copy(held)
 
     def stage(self, client: ClientId, round: int, state: State) -> None:
-        path = self._path(_digest(client), round)
-        with writing(path):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(encode_state(state))
-        self._staged[_digest(client)] = round
+        digest, tensors = _digest(client), flat_copy(state)
+        if self.held_bytes + _footprint(tensors) <= self.capacity:
+            self._held[digest, round] = tensors
+            self.held_bytes += _footprint(tensors)
+        else:
+            self._write(digest, round, tensors)
+        self._staged[digest] = round
 
     def commit(self) -> None:
-        for digest in self._staged.keys() & self._unsynced:  # no checkpoint names the version that it replaces
-            self._path(digest, self._versions[digest]).unlink()
+        for digest in self._staged.keys() & self._versions.keys():
+            replaced = digest, self._versions[digest]
+            if replaced in self._held:
+                self.held_bytes -= _footprint(self._held.pop(replaced))
+            elif digest in self._unsynced:  # no checkpoint names it
+                self._path(*replaced).unlink()
         self._unsynced |= self._staged.keys()
         self._versions |= self._staged
         self._staged = {}
@@ -48,8 +64,10 @@ class ClientStates:
     def index(self) -> dict[str, Tensor]:
         """The versions that count, for a checkpoint. Their files are on the disk when this returns."""
         with writing(self._folder):
-            for digest in self._unsynced:
-                sync(self._path(digest, self._versions[digest]))
+            for version in ((digest, self._versions[digest]) for digest in self._unsynced):
+                if version in self._held:
+                    self._write(*version, self._held[version])
+                sync(self._path(*version))
             if self._unsynced:
                 sync(self._folder)
         self._unsynced = set()
@@ -70,8 +88,17 @@ class ClientStates:
             if path.name not in names:
                 path.unlink()
 
+    def _write(self, digest: bytes, round: int, tensors: dict[str, Tensor]) -> None:
+        with writing(path := self._path(digest, round)):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(encode_state(tensors))
+
     def _path(self, digest: bytes, round: int) -> Path:
         return self._folder / f"{digest.hex()}-{round}.safetensors"
+
+
+def _footprint(tensors: Mapping[str, Tensor]) -> int:
+    return sum(tensor.nbytes + _BYTES_PER_OBJECT for tensor in tensors.values()) + _BYTES_PER_OBJECT
 
 
 def _digest(client: ClientId) -> bytes:

@@ -47,9 +47,26 @@ def check_version(path: Path, version: Any) -> None:
         )
 
 
-def encode_state(state: State) -> bytes:
-    """Safetensors, with nested names joined by "/"."""
-    tensors = {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in _flattened(state)}
+def flat_copy(state: State) -> dict[str, Tensor]:
+    """The tensors in main memory of their own, with nested names joined by "/"."""
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in _flattened(state)
+    }
+
+
+def nested_copy(tensors: Mapping[str, Tensor]) -> State:
+    state: State = {}
+    for name, tensor in sorted(tensors.items()):
+        *parents, last = name.split("/")
+        level = state
+        for parent in parents:
+            level = level.setdefault(unquote(parent), {})
+        level[unquote(last)] = tensor.clone()  # aligned as torch aligns
+    return state
+
+
+def encode_state(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save(
         tensors, {"format_version": str(FORMAT_VERSION), "crc32": checksum(sorted(tensors.items()))}
     )
@@ -67,14 +84,7 @@ def read_state(path: Path) -> State:
     if crc != checksum(sorted(tensors.items())):
         raise DamagedFileError(f"{path} is damaged (its checksum does not match)")
     check_version(path, version)
-    state: State = {}
-    for name, tensor in tensors.items():
-        *parents, last = name.split("/")
-        level = state
-        for parent in parents:
-            level = level.setdefault(unquote(parent), {})
-        level[unquote(last)] = tensor.clone()  # aligned as torch aligns
-    return state
+    return nested_copy(tensors)
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

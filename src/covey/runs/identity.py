@@ -6,19 +6,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from covey.core import Key, Weights
+from covey.core import Weights
 from covey.core.part import describe
-from covey.core.randomness import forked_globals
 from covey.core.tree import checksum
 from covey.data import FederatedData
 from covey.engine.job import Job
-from covey.engine.sequential import blamed_on
+from covey.engine.witness import witnesses
 
 _MAY_CHANGE = {"evaluation.every"}
-_SAMPLED_CLIENTS = 16
 _FINGERPRINTS = {
     "shapes": "the model's tensors have other names, shapes or roles",
     "weights": "the model's initial weights differ",
@@ -76,13 +73,5 @@ def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _fingerprint(data: FederatedData) -> str:
-    """Every client's size, and a few examples. Reading all of the data would cost as much as many rounds."""
-    key = Key(0).fold("fingerprint")
-    rng, filled = key.rng(), np.flatnonzero(data.sizes)
-    parts = [checksum(torch.from_numpy(data.sizes))]
-    with forked_globals(key):
-        for position in rng.choice(filled, _SAMPLED_CLIENTS).tolist():
-            client = data.client_ids[position]
-            with blamed_on(client, "Reading"):
-                parts.append(checksum([client, data.read(client, rng.integers(data.size(client), size=2), key)]))
-    return checksum(parts)
+    """Every client's size, and a few examples."""
+    return checksum([checksum(torch.from_numpy(data.sizes)), *(own.checksum for own in witnesses(data))])

@@ -10,6 +10,7 @@ from torch import nn
 from covey.core import Weights
 from covey.engine.blueprint import Blueprint
 from covey.runs.history import History
+from covey.runs.profile import Profile
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +22,12 @@ class Run:
     """That round's line of the history."""
     history: History = field(repr=False)
     folder: Path | None
+    profile: Profile = field(repr=False)
+    """Where the time of this call's rounds has gone."""
     _blueprint: Blueprint = field(repr=False)
     _weights: Weights = field(repr=False)
 
     @cached_property
     def model(self) -> nn.Module:
-        """A module of your own with that round's weights, in evaluation mode. It is built when first asked for."""
+        """A module of your own with that round's weights, on the CPU and in evaluation mode, built when asked for."""
         return self._blueprint.build(self._weights).eval()

@@ -6,12 +6,11 @@ import os
 import signal
 import threading
 import time
-import traceback
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
 
-from covey.errors import CoveyError, RunError
+from covey.runtime.allowance import Allowance, portable
 
 
 class Message(NamedTuple):
@@ -28,7 +27,7 @@ class Inherited(NamedTuple):
         return operator.methodcaller("detach"), (reduction.DupFd(self.descriptor),)
 
 
-def main(pipe: Connection, parent: int, descriptors: list[int], threads: int) -> None:
+def main(pipe: Connection, parent: int, descriptors: list[int], allowance: Allowance, device: str) -> None:
     # Ctrl-C and a scheduler's SIGTERM reach the whole process group. The parent decides what becomes of the run.
     for interrupt in (signal.SIGINT, signal.SIGTERM):
         signal.signal(interrupt, signal.SIG_IGN)
@@ -36,12 +35,12 @@ def main(pipe: Connection, parent: int, descriptors: list[int], threads: int) ->
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 
     from covey.runtime.mailbox import Mailbox  # only now, since importing torch takes a second
-    from covey.runtime.threads import limited_threads
+    from covey.runtime.packing import pack
 
     setup_box, shared_box, own_box = (Mailbox(descriptor) for descriptor in descriptors)
     work: Any = None
     shared = None
-    with limited_threads(threads):
+    with allowance.kept():
         while True:
             try:
                 kind, letter = pipe.recv()
@@ -50,23 +49,15 @@ def main(pipe: Connection, parent: int, descriptors: list[int], threads: int) ->
                         shared = shared_box.get(letter)
                         continue
                     if kind == "setup":
-                        settings, setup = setup_box.view(letter)
-                        settings.apply()
-                        work, result = setup(), None
+                        work, result = setup_box.view(letter).follow(device), None
                     else:
                         result = work(shared, own_box.get(letter))
-                    reply = Message("result", own_box.put(result))
+                    reply = Message("result", own_box.put(pack(result)))
                 except Exception as error:
-                    reply = Message("error", _portable(error))
+                    reply = Message("error", portable(error))
                 pipe.send(reply)
             except (EOFError, OSError):
                 return
-
-
-def _portable(error: Exception) -> CoveyError:
-    if isinstance(error, CoveyError) and type(error).__module__ == CoveyError.__module__:
-        return type(error)(str(error))
-    return RunError(f"A worker process failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
 def _end_with(parent: int) -> None:

@@ -2,15 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 Work: TypeAlias = Callable[[Any, Any], Any]
 """`(shared, task) -> result`. The result depends on nothing else, so it may run anywhere, and again."""
 
 
+class Setup(Protocol):
+    def __call__(self, *, device: str = ...) -> Work:
+        """Without a device, the work is done on the plan's first."""
+
+
 class Executor(ABC):
+    is_remote = False
+    """Whether workers may be on other machines, which then check that they see the same data."""
+
     @abstractmethod
-    def start(self, setup: Callable[[], Work]) -> None:
+    def start(self, setup: Setup) -> None:
         """Have each worker call `setup` once."""
 
     @abstractmethod
@@ -22,8 +30,16 @@ class Executor(ABC):
         """End the workers at once. It may be called at any point, and `start` may follow."""
 
     @property
+    def workers(self) -> int:
+        return 1
+
+    @property
     def pids(self) -> list[int]:
         """The workers on this machine, whose memory and threads count towards the run's."""
+        return []
+
+    def activity(self) -> list[str]:
+        """What each busy worker is doing. Another thread asks this when a round stalls."""
         return []
 
 
@@ -31,13 +47,19 @@ class InProcess(Executor):
     """Runs tasks in the caller's thread, where breakpoints work."""
 
     _work: Work | None = None
+    _task: Any = None
 
-    def start(self, setup: Callable[[], Work]) -> None:
+    def start(self, setup: Setup) -> None:
         self._work = setup()
 
     def map(self, shared: Any, tasks: Iterable[Any]) -> Iterator[Any]:
         assert self._work, "start comes first"
-        return (self._work(shared, task) for task in tasks)
+        for self._task in tasks:
+            result, self._task = self._work(shared, self._task), None
+            yield result
 
     def close(self) -> None:
-        self._work = None
+        self._work = self._task = None
+
+    def activity(self) -> list[str]:
+        return [f"this process is {task}" for task in [self._task] if task is not None]

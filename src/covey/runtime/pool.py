@@ -1,138 +1,103 @@
 """Long-lived worker processes on this machine."""
 
 import os
-import pickle
 import signal
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe, wait
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Pipe, wait
 from typing import Any
 
 from loky.backend.process import LokyProcess
 
-from covey.errors import RunError, SettingsError
 from covey.runtime import child
+from covey.runtime.allowance import Allowance
 from covey.runtime.child import Inherited, Message
-from covey.runtime.executor import Executor, Work
-from covey.runtime.mailbox import Mailbox
-from covey.runtime.threads import TorchSettings, thread_variables
+from covey.runtime.dispatch import Dispatcher, Link, Lost
+from covey.runtime.executor import Setup
+from covey.runtime.mailbox import Letter, Mailbox
+from covey.runtime.packing import Briefing, pack
+from covey.runtime.resources import Faults
+from covey.runtime.variables import thread_variables
 
-# glibc otherwise returns a step's activations to the system and faults them in again at the next step.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
 
+class _Process(Link):
+    """loky starts it, and does so without running the user's script again."""
 
-@dataclass(eq=False)
-class _Worker:
-    process: Any
-    pipe: Connection
-    box: Mailbox
+    def __init__(self, device: str, allowance: Allowance, common: Sequence[Mailbox], briefing: Letter) -> None:
+        self.device, self._box = device, Mailbox.create()
+        self.pipe, far = Pipe()
+        descriptors = [Inherited(box.descriptor) for box in (*common, self._box)]
+        self._process = LokyProcess(
+            target=child.main,
+            args=(far, os.getpid(), descriptors, allowance, device),
+            env=thread_variables(allowance.threads),
+        )
+        with far:
+            self._process.start()
+        self.pid, self.name = self._process.pid, f"worker process {self._process.pid}"
+        self._shared: Letter | None = None
+        self._send(Message("setup", briefing))
 
-    def send(self, message: Message) -> None:
-        with suppress(OSError):  # if it has died, `receive` says so
-            self.pipe.send(message)
+    def submit(self, shared: Letter, task: Any) -> None:
+        if shared is not self._shared:
+            self._shared = shared
+            self._send(Message("shared", shared))
+        self._send(Message("task", self._box.put(pack(task))))
 
     def receive(self) -> Any:
         try:
+            if not self.pipe.poll():
+                raise EOFError
             kind, body = self.pipe.recv()
         except (EOFError, OSError):
-            raise self._death() from None
+            raise Lost(self._fate()) from None
         if kind == "error":
             raise body
-        return self.box.get(body)
+        return self._box.get(body)
 
-    def _death(self) -> RunError:
-        self.process.join(5)
-        status = self.process.exitcode or 0
-        how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        hint = "The system does that when memory runs out: try fewer workers." if status == -signal.SIGKILL else ""
-        return RunError(f"Worker process {self.process.pid} {how}. {hint or 'Run with one worker to see why.'}")
+    def has_ended(self) -> bool:
+        return not self._process.is_alive()
 
     def close(self) -> None:
-        if self.process.is_alive():
-            os.kill(self.process.pid, signal.SIGKILL)
-        self.process.join()
+        if not self.has_ended():
+            os.kill(self._process.pid, signal.SIGKILL)
+        self._process.join()
         self.pipe.close()
+        self._box.close()
+
+    def _send(self, message: Message) -> None:
+        with suppress(OSError):  # if it has died, `receive` says so
+            self.pipe.send(message)
+
+    def _fate(self) -> str:
+        self._process.join(5)
+        status = self._process.exitcode or 0
+        if status == -signal.SIGKILL:
+            return "was ended by SIGKILL (the system does that when memory runs out: set memory, or lower workers)"
+        return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
-class Pool(Executor):
-    """Each worker has a pipe and a mailbox of its own, so the caller needs no thread to serve them.
+class Pool(Dispatcher[_Process]):
+    """Each worker has a pipe and a mailbox of its own, so the caller needs no thread to serve them."""
 
-    loky starts the processes, and does so without running the user's script again.
-    """
+    def __init__(self, devices: Sequence[str], allowance: Allowance, faults: Faults) -> None:
+        super().__init__(devices, faults)
+        self._allowance = allowance
 
-    def __init__(self, workers: int, threads_per_worker: int = 1) -> None:
-        self._count, self._threads = workers, threads_per_worker
-        self._workers: list[_Worker] = []
-        self._running: dict[_Worker, int] = {}
-        self._cleanup = ExitStack()
+    def _open(self, setup: Setup) -> Sequence[str]:
+        self._setup_box, self._shared_box = Mailbox.create(), Mailbox.create()
+        for box in (self._setup_box, self._shared_box):
+            self._cleanup.callback(box.close)
+        self._briefing = self._setup_box.put(Briefing.packed(setup))
+        return self._devices
 
-    @property
-    def pids(self) -> list[int]:
-        return [worker.process.pid for worker in self._workers]
+    def _launch(self, device: str) -> _Process:
+        return _Process(device, self._allowance, (self._setup_box, self._shared_box), self._briefing)
 
-    def start(self, setup: Callable[[], Work]) -> None:
-        setup_box, self._shared_box = self._mailbox(), self._mailbox()
-        self._workers = [self._spawn(setup_box) for _ in range(self._count)]
-        try:
-            letter = setup_box.put((TorchSettings.current(), setup))
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-            raise SettingsError(
-                f"The experiment cannot be sent to worker processes: {error}. "
-                "Open files and connections where they are first used, or run with one worker."
-            ) from error
-        for worker in self._workers:
-            worker.send(Message("setup", letter))
-        for worker in self._workers:
-            worker.receive()
+    def _share(self, shared: Any) -> Letter:
+        return self._shared_box.put(pack(shared))
 
-    def map(self, shared: Any, tasks: Iterable[Any]) -> Iterator[Any]:
-        while self._running:  # left by a caller who did not read an earlier map to its end
-            self._running.popitem()[0].receive()
-        announcement = Message("shared", self._shared_box.put(shared))
-        uninformed = set(self._workers)
-        waiting = enumerate(tasks)
-        finished: dict[int, Any] = {}
-        due = 0
-        while True:
-            for worker in self._workers:
-                # Results that overtake a slow task wait in memory, so their number is bounded.
-                if worker not in self._running and len(finished) < 2 * self._count and (job := next(waiting, None)):
-                    if worker in uninformed:
-                        uninformed.remove(worker)
-                        worker.send(announcement)
-                    worker.send(Message("task", worker.box.put(job[1])))
-                    self._running[worker] = job[0]
-            if due not in finished and not self._running:
-                return
-            ready = wait([worker.pipe for worker in self._running], timeout=0 if due in finished else None)
-            for worker in [worker for worker in self._running if worker.pipe in ready]:
-                index = self._running.pop(worker)
-                finished[index] = worker.receive()
-            if not ready:  # only once every worker is busy again
-                yield finished.pop(due)
-                due += 1
-
-    def close(self) -> None:
-        self._workers, self._running = [], {}
-        self._cleanup.close()
-
-    def _mailbox(self) -> Mailbox:
-        box = Mailbox.create()
-        self._cleanup.callback(box.close)
-        return box
-
-    def _spawn(self, setup_box: Mailbox) -> _Worker:
-        (near, far), own_box = Pipe(), self._mailbox()
-        descriptors = [Inherited(box.descriptor) for box in (setup_box, self._shared_box, own_box)]
-        tuning = {name: value for name, value in _KEEP_FREED_MEMORY.items() if name not in os.environ}
-        process = LokyProcess(
-            target=child.main,
-            args=(far, os.getpid(), descriptors, self._threads),
-            env=thread_variables(self._threads) | tuning,
-        )
-        with far:
-            process.start()
-        worker = _Worker(process, near, own_box)
-        self._cleanup.callback(worker.close)
-        return worker
+    def _answered(self, links: list[_Process], timeout: float | None) -> list[_Process]:
+        # A child of a dead worker may keep its pipe open, so the process is looked at as well.
+        ready = wait([link.pipe for link in links], 1 if timeout is None else min(timeout, 1))
+        return [link for link in links if link.pipe in ready or (not ready and timeout != 0 and link.has_ended())]

@@ -1,48 +1,70 @@
-"""How much of the machine a run may use."""
+"""What the user says of the machine, and of what to do when something fails."""
 
-import os
-from dataclasses import dataclass
+import re
+from typing import Annotated, Any, Literal
 
-from loky import cpu_count
+import torch
+from pydantic import AfterValidator, BeforeValidator, StrictBool
 
 from covey.core import Record
-from covey.core.part import Count
-from covey.errors import SettingsError
-from covey.runtime.executor import Executor, InProcess
-from covey.runtime.pool import Pool
+from covey.core.part import Count, Natural, Positive
+
+
+def _size(size: Any) -> Any:
+    if isinstance(size, str):
+        found = re.fullmatch(r"(?i)\s*(\d{1,15}(?:\.\d*)?|\.\d+)\s*([kmgt])(i?)b?\s*", size)
+        if not found:
+            raise ValueError("should be a size such as '4GB' or '512MiB'")
+        return int(float(found[1]) * (1024 if found[3] else 1000) ** (1 + "kmgt".index(found[2].lower())))
+    if isinstance(size, int | float) and not size >= 10**6:
+        raise ValueError("should be a size such as '4GB', or a number of bytes above a million")
+    return size
+
+
+def _devices(devices: Any) -> Any:
+    named = devices if isinstance(devices, list | tuple) else [devices]
+    if not all(isinstance(device, str | torch.device) for device in named):
+        raise ValueError("should be a name such as 'cpu' or 'cuda:0'")
+    text = ",".join(map(str, named)).replace(" ", "").lower()
+    if not re.fullmatch(r"auto|cpu|cuda|cuda:all|cuda:\d+(,cuda:\d+)*", text):
+        raise ValueError("should be 'auto', 'cpu', 'cuda', 'cuda:all', or GPUs such as 'cuda:0,cuda:2'")
+    return text
+
+
+def _address(address: str) -> str:
+    found = re.fullmatch(r"local|auto|(?:ray://)?(?:[\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", address)
+    if not found or int(found[1] or 0) > 65535:
+        raise ValueError("should be 'local', 'auto' or an address such as 'head:6379'")
+    return address
 
 
 class Resources(Record):
-    """What is left out follows from the cores that this process is granted."""
+    """What is left out follows from what this process is granted."""
 
     threads: Count | None = None
     """The total of compute threads over all processes."""
     workers: Count | None = None
     """With 1, clients run in the caller's process."""
     threads_per_worker: Count | None = None
-    """1 by default. It is the only one of these that can change a result's bits."""
+    """1 by default. It can change a result's bits."""
+    memory: Annotated[Count, BeforeValidator(_size)] | None = None
+    """The most that the run's processes on this machine may take together: "4GB", "512MiB" or bytes."""
+    device: Annotated[str, BeforeValidator(_devices)] = "auto"
+    """"auto" is the first GPU if there is one. Also "cpu", "cuda", "cuda:all" and "cuda:0,cuda:2"."""
+    autocast: StrictBool | None = None
+    """Run the forward pass in bfloat16. It changes a result's bits."""
+    ray: Annotated[str, AfterValidator(_address)] | None = None
+    """Run clients on a Ray cluster: its address, "auto" for the one this machine is in, or "local" for a new one."""
 
 
-@dataclass(frozen=True, slots=True)
-class ResourcePlan:
-    cores: int
-    workers: int
-    threads_per_worker: int
+class Faults(Record):
+    """What a run does when a client or a worker fails."""
 
-    def executor(self) -> Executor:
-        return InProcess() if self.workers == 1 else Pool(self.workers, self.threads_per_worker)
-
-
-def plan_resources(resources: Resources, blocks: int) -> ResourcePlan:
-    """Never more workers than a round has blocks."""
-    cores, each = cpu_count(), resources.threads_per_worker or 1
-    if resources.threads and (resources.workers or 1) * each > resources.threads:
-        raise SettingsError(
-            f"{resources.workers or 1} workers of {each} threads each exceed threads={resources.threads}. "
-            "Raise threads, or lower workers or threads_per_worker."
-        )
-    workers = resources.workers or max(1, (resources.threads or cores) // each)
-    can_share_memory = hasattr(os, "preadv")
-    if not can_share_memory and (resources.workers or 1) > 1:
-        raise SettingsError("Worker processes need Linux or macOS. Use workers=1.")
-    return ResourcePlan(cores, min(workers, blocks) if can_share_memory else 1, each)
+    on_error: Literal["stop", "skip"] = "stop"
+    """What to do when a client's code or data raises while it trains."""
+    retries: Natural = 2
+    """How often a block is run again after its worker has died or timed out."""
+    timeout: Positive | None = None
+    """The seconds after which a worker that is still on one block is ended. By default there is no limit."""
+    stall: Positive = 120.0
+    """The seconds after which a round that is unusually long is reported. Nothing is ended for it."""

@@ -1,49 +1,33 @@
-"""The process-wide settings on which a result's bits depend."""
+"""One limit for every pool of compute threads in this process."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
-
-def thread_variables(threads: int) -> dict[str, str]:
-    """The environment of a new process whose numerical libraries keep to `threads`."""
-    names = (
-        "OMP_NUM_THREADS",
-        "MKL_NUM_THREADS",
-        "OPENBLAS_NUM_THREADS",
-        "NUMEXPR_NUM_THREADS",
-        "VECLIB_MAXIMUM_THREADS",
-    )
-    return dict.fromkeys(names, str(threads))
+from covey.runtime.variables import environment, thread_variables
 
 
 @contextmanager
 def limited_threads(threads: int) -> Iterator[None]:
-    before = torch.get_num_threads()
+    """A library that is first loaded inside obeys too, and afterwards gets as many threads as torch had."""
+    before = {name: count for name, (count, _) in _pools().items()}
     try:
-        with threadpool_limits(threads):
-            torch.set_num_threads(threads)
+        with environment(thread_variables(threads)):
+            for _, resize in _pools().values():
+                resize(threads)
             yield
     finally:
-        torch.set_num_threads(before)
+        for name, (_, resize) in _pools().items():
+            resize(before.get(name, before["torch"]))
 
 
-@dataclass(frozen=True, slots=True)
-class TorchSettings:
-    """What a script may have set, and its workers must set too."""
-
-    dtype: torch.dtype
-    matmul_precision: str
-    uses_onednn: bool
-
-    @classmethod
-    def current(cls) -> "TorchSettings":
-        return cls(torch.get_default_dtype(), torch.get_float32_matmul_precision(), bool(torch.backends.mkldnn.enabled))
-
-    def apply(self) -> None:
-        torch.set_default_dtype(self.dtype)
-        torch.set_float32_matmul_precision(self.matmul_precision)
-        torch.backends.mkldnn.enabled = self.uses_onednn  # type: ignore[assignment]
+def _pools() -> dict[str, tuple[int, Callable[[int], None]]]:
+    """Each loaded pool's size and its setter. torch's also reaches its MKL, and stops that from resizing teams."""
+    pools: dict[str, tuple[int, Callable[[int], None]]] = {"torch": (torch.get_num_threads(), torch.set_num_threads)}
+    pools |= {own.filepath: (own.num_threads, own.set_num_threads) for own in ThreadpoolController().lib_controllers}
+    if arrow := sys.modules.get("pyarrow"):
+        pools["arrow"] = arrow.cpu_count(), arrow.set_cpu_count
+    return pools

@@ -8,6 +8,8 @@ from contextlib import suppress
 
 import psutil
 
+_SPACING = 100
+
 
 class Usage:
     """Counting shared pages takes milliseconds per process, so readings are spaced to cost 1% of the time."""
@@ -27,5 +29,5 @@ class Usage:
                     memory += getattr(info, "pss", info.uss)
                     threads += process.num_threads()
             self._reading = {"memory_mb": round(memory / 1e6, 1), "threads": threads}
-            self._expires = began + 100 * (time.monotonic() - began)
+            self._expires = began + _SPACING * (time.monotonic() - began)
         return self._reading

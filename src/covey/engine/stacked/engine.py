@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from covey.core import Layout, Role, Slot, Update, Weights
+from covey.core.timing import stage
 from covey.core.update import fault, is_finite
+from covey.engine.device import is_out_of_memory
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.interception import Unfactorable, Unstackable
 from covey.engine.stacked.shortcut import one_pass
@@ -55,6 +57,8 @@ class Stacked:
                 try:
                     updates = self._together(group, weights, merge)
                 except Exception as error:  # `sequential` either copes, or raises it again for the right client
+                    if is_out_of_memory(error):  # one by one the bits would differ, and only when memory is short
+                        raise
                     obstacle = reason(error)
                 else:
                     yield from updates
@@ -82,7 +86,8 @@ class Stacked:
         else:
             factored = {slot for slot in self.bench.replica.layout.slots if slot.name in self.survey.factored}
             stack = train_stack(self.bench, weights, group, factored)
-            updates = [stack.merged_update()] if merge else [stack.update(index) for index in range(len(group))]
+            with stage("encoding"):
+                updates = [stack.merged_update()] if merge else list(map(stack.update, range(len(group))))
         # Screening the sum, not the mean, since a mean can dilute one client's huge values into acceptable ones.
         if not all(is_finite(tensor, update.weight) for update in updates for tensor in update.tensors.values()):
             raise Unstackable("stacked, the result was not finite")

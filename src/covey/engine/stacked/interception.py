@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covey.core import Slot
+from covey.engine.replica import Replica
 from covey.engine.stacked.batching import across_clients, is_per_client
 from covey.engine.stacked.convolution import convolve, max_pool
 from covey.engine.stacked.linear import Bias, Weight, linear
@@ -44,14 +46,14 @@ class Interception(TorchFunctionMode):
     The module holds a stand-in full of NaN in its place, so a use that gets past this watch cannot give a wrong number.
     """
 
-    def __init__(self, factored: Mapping[Slot, Weight | Bias], channels_last: bool) -> None:
+    def __init__(self, factored: Mapping[Slot, Weight | Bias], replica: Replica) -> None:
         super().__init__()
-        self.stand_ins = {slot: torch.full((), math.nan, dtype=slot.dtype).expand(slot.shape) for slot in factored}
+        self.stand_ins = {slot: replica.tensors[slot].new_full((), math.nan).expand(slot.shape) for slot in factored}
         self._slots = {id(stand_in): slot for slot, stand_in in self.stand_ins.items()}
         self._parts = {id(stand_in): factored[slot] for slot, stand_in in self.stand_ins.items()}
-        self.anchor = torch.empty(0, requires_grad=True)
+        self.anchor = torch.empty(0, device=replica.device, requires_grad=True)
         """Every factored layer depends on it, so that the backward pass can be made to visit them."""
-        self._channels_last = channels_last
+        self._channels_last, self._autocast = replica.channels_last, replica.autocast
         self.rows: dict[Slot, int] = {}
         """How many rows of each client each factored tensor met in this forward pass."""
         self.objection: Exception | None = None
@@ -97,7 +99,10 @@ class Interception(TorchFunctionMode):
             if self._slots[id(tensor)] in self.rows:
                 raise Unfactorable(self._slots[id(tensor)])
             self.rows[self._slots[id(tensor)]] = input.shape[:-1].numel()
-        output = across_clients(lambda rows: linear(rows, own_weight, own_bias, self.anchor), self._clients, input)
+        # A factored layer keeps its own precision: a small correction to a rounded product would be lost.
+        with torch.autocast(input.device.type, enabled=False) if self._autocast else nullcontext():
+            input = input.to(weight.dtype) if self._autocast else input
+            output = across_clients(lambda rows: linear(rows, own_weight, own_bias, self.anchor), self._clients, input)
         return output if own_bias or bias is None else output + bias
 
     def _conv2d(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *options: Any, **named: Any) -> Tensor:

@@ -90,7 +90,7 @@ class Weight:
         # Repeating a row, with no share, up to a size that the kernel likes spares it a copy.
         spare = rounded_up(len(owners)) - len(owners)
         used = owners * self._inputs.shape[1] + offsets
-        rows = torch.from_numpy(np.concatenate([used, used[:1].repeat(spare)]))
+        rows = torch.from_numpy(np.concatenate([used, used[:1].repeat(spare)])).to(shares.device)
         scale = torch.cat([shares[owners] * self._lr, shares.new_zeros(spare)])
         gradients, inputs = (factor.flatten(0, 1).index_select(0, rows) for factor in (self._gradients, self._inputs))
         delta = outer_sum(gradients.mul_(scale[:, None]), inputs)

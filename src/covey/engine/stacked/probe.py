@@ -21,6 +21,7 @@ from covey.engine.stacked.interception import Unstackable
 from covey.engine.stacked.shortcut import one_pass
 from covey.engine.stacked.stack import Bench
 from covey.engine.trainee import Trainee
+from covey.engine.trial import activation_bytes
 
 _KEY = Key(0).fold("probe")
 
@@ -41,7 +42,11 @@ def survey(reference: Sequential, weights: Weights, pair: Sequence[Trainee], mer
 def _survey(bench: Bench, reference: Sequential, weights: Weights, pair: Sequence[Trainee], merge: bool) -> Survey:
     layout = bench.replica.layout
     first, second = (next(iter(trainee.batches()))[0] for trainee in pair)
-    example_bytes = _saved_bytes(bench, weights, first) // pair[0].lengths[0]
+    _KEY.seed_globals()
+    draws = _python_draws()
+    example_bytes = activation_bytes(reference, weights, pair[0])
+    if _python_draws() != draws:
+        raise Unstackable("its forward pass draws from Python's or NumPy's generator, which all clients would share")
     # Some models mix examples only in a large batch, as experts with a fixed capacity do.
     crowd = min(64, max(1, STACK_BYTES // 8 // max(example_bytes * pair[0].lengths[0], 1)))
     apart = _keeps_examples_apart(bench, weights, first, second, crowd)
@@ -91,25 +96,6 @@ def _disturbed(weights: Weights, layout: Layout) -> Weights:
         scale = max(view.square().mean().sqrt().item(), 0.1) / 10
         view.add_(torch.randn(view.shape, generator=generator, dtype=view.dtype), alpha=scale)
     return Weights(trained, weights.buffers)
-
-
-def _saved_bytes(bench: Bench, weights: Weights, inputs: Any) -> int:
-    bench.replica.reset(weights)
-    own = {tensor.data_ptr() for tensor in bench.replica.tensors.values() if not tensor.is_sparse}
-    saved: dict[int, int] = {}
-
-    def measure(tensor: Tensor) -> Tensor:
-        if not tensor.is_sparse and tensor.data_ptr() not in own:
-            saved[tensor.data_ptr()] = tensor.nbytes
-        return tensor.detach()
-
-    _KEY.seed_globals()
-    draws = _python_draws()
-    with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
-        bench.objective.forward(bench.replica.module, map_leaves(torch.clone, inputs))
-    if _python_draws() != draws:
-        raise Unstackable("its forward pass draws from Python's or NumPy's generator, which all clients would share")
-    return sum(saved.values())
 
 
 def _python_draws() -> object:

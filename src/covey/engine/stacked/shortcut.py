@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from covey.core import BUFFERS, DELTA, Role, Update, Weights
+from covey.core.randomness import torch_draws
 from covey.core.tally import Tally
 from covey.core.tree import count_rows, leaves, map_leaves
 from covey.engine.stacked.interception import Unstackable
@@ -30,10 +31,10 @@ def one_pass(bench: Bench, weights: Weights, trainees: Sequence[Trainee]) -> Upd
     replica.reset(weights)
     inputs, targets = zip(*(batch for trainee in trainees for batch in trainee.batches()), strict=True)
     lengths = list(map(count_rows, targets))
-    joined, draws = map_leaves(lambda *arrays: torch.cat(arrays), *inputs), torch.get_rng_state()
+    joined, draws = map_leaves(lambda *arrays: torch.cat(arrays), *inputs), torch_draws()
     with _WholeBatchWatch() as watch:
         output = objective.forward(replica.module, joined)
-    if watch.objects or (torch.get_rng_state().equal(draws) and not _same_alone(bench, inputs[-1], output)):
+    if watch.objects or (torch_draws().equal(draws) and not _same_alone(bench, inputs[-1], output)):
         raise Unstackable("its forward pass depends on the values of the whole batch")
     now = replica.read(Role.TRAINED), replica.read(Role.AVERAGED)
     if replica.changed_attribute() or not all(map(torch.equal, now, weights)):
@@ -45,7 +46,7 @@ def one_pass(bench: Bench, weights: Weights, trainees: Sequence[Trainee]) -> Upd
     sizes = np.array([trainee.size for trainee in trainees], np.float64)
     weight = float(sizes.sum())
     gradients = losses.gradients(replica.parameters, sizes / weight * bench.descent.lr)
-    tensors = {DELTA: replica.layout.flatten(Role.TRAINED, gradients), BUFFERS: weights.buffers}
+    tensors = {DELTA: replica.flatten(Role.TRAINED, gradients), BUFFERS: weights.buffers}
     loss = Tally({"loss": (float(losses.values() @ sizes), weight)})
     return Update(tuple(trainee.client for trainee in trainees), weight, tensors, loss)
 
@@ -68,8 +69,9 @@ class _WholeBatchWatch(TorchFunctionMode):
 def _same_alone(bench: Bench, inputs: Any, output: Any) -> bool:
     """Whether the last client, who has all the others before it, gets by itself what it got in the joint pass."""
     pairs = zip(leaves(bench.objective.forward(bench.replica.module, inputs)), leaves(output), strict=True)
+    slack = 3e-2 if bench.replica.autocast else 1e-3
     return all(
-        (own.double() - joint[-len(own) :].double()).norm() <= 1e-3 * own.double().norm() for own, joint in pairs
+        (own.double() - joint[-len(own) :].double()).norm() <= slack * own.double().norm() for own, joint in pairs
     )
 
 

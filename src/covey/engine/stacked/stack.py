@@ -59,7 +59,7 @@ class Stack:
         self._buffers = {slot: _copies(replica.tensors[slot], clients) for slot in self._layout[Role.AVERAGED]}
         self._velocities: dict[Slot, Tensor] = {}
         self._loss_totals = np.zeros(clients)
-        self.interception = Interception(self._factored, replica.channels_last)
+        self.interception = Interception(self._factored, replica)
 
     def train(self) -> "Stack":
         replica = self._bench.replica
@@ -79,27 +79,27 @@ class Stack:
         return self
 
     def update(self, index: int) -> Update:
-        delta = self._layout.empty(Role.TRAINED)
+        delta = self._layout.empty(Role.TRAINED, self._bench.replica.device)
         for slot, view in zip(self._start, self._layout.split(Role.TRAINED, delta), strict=True):
             if slot in self._factored:
                 view.copy_(self._factored[slot].delta(index))
             else:
                 torch.sub(self._start[slot], self._copies[slot][index], out=view)
-        buffers = self._layout.flatten(Role.AVERAGED, (own[index] for own in self._buffers.values()))
+        buffers = self._bench.replica.flatten(Role.AVERAGED, (own[index] for own in self._buffers.values()))
         trainee = self._trainees[index]
         return Update((trainee.client,), trainee.size, {DELTA: delta, BUFFERS: buffers}, self._loss(index, index + 1))
 
     def merged_update(self) -> Update:
         sizes = torch.tensor([trainee.size for trainee in self._trainees], dtype=torch.float64)
-        shares = sizes / sizes.sum()
-        delta = self._layout.empty(Role.TRAINED)
+        delta = self._layout.empty(Role.TRAINED, self._bench.replica.device)
+        shares = (sizes / sizes.sum()).to(delta.device)
         for slot, view in zip(self._start, self._layout.split(Role.TRAINED, delta), strict=True):
             if slot in self._factored:
                 view.copy_(self._factored[slot].weighted_delta(shares.to(delta)))
             else:
                 view.copy_(torch.tensordot(shares.to(delta), self._start[slot] - self._copies[slot], dims=1))
         means = (torch.tensordot(shares, own.double(), dims=1) for own in self._buffers.values())
-        tensors = {DELTA: delta, BUFFERS: self._layout.flatten(Role.AVERAGED, means)}
+        tensors = {DELTA: delta, BUFFERS: self._bench.replica.flatten(Role.AVERAGED, means)}
         clients = tuple(trainee.client for trainee in self._trainees)
         return Update(clients, sizes.sum().item(), tensors, self._loss(0, len(clients)))
 
@@ -171,5 +171,5 @@ def _padded_stack(leaves: Sequence[Tensor], lengths: list[int], width: int) -> T
     if min(lengths) == width:
         return torch.stack(list(leaves))
     rows, ends = np.arange(width), np.array(lengths)[:, None]
-    index = torch.from_numpy((ends.cumsum(0) - ends + np.where(rows < ends, rows, 0)).ravel())
+    index = torch.from_numpy((ends.cumsum(0) - ends + np.where(rows < ends, rows, 0)).ravel()).to(leaves[0].device)
     return torch.cat(list(leaves)).index_select(0, index).view(len(lengths), width, *leaves[0].shape[1:])

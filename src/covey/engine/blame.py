@@ -1,0 +1,42 @@
+"""Whose fault an error is: a client's, or the machine's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from covey.core import ClientId
+from covey.core.references import users_traceback
+from covey.engine.device import is_out_of_memory
+from covey.errors import ClientError, CoveyError, OutOfMemoryError, RunError
+
+
+@contextmanager
+def blamed_on(client: ClientId, doing: str = "Training") -> Iterator[None]:
+    """Give an error the id of the client whose code or data raised it."""
+    try:
+        yield
+    except CoveyError as error:
+        raise type(error)(f"{doing} client {client!r}: {error}") from error
+    except Exception as error:
+        if type(error).__name__ == "BdbQuit" or is_out_of_memory(error):  # the first is the user leaving the debugger
+            raise
+        if isinstance(error, torch.AcceleratorError):  # the device is of no more use, so this is never skipped
+            raise RunError(
+                f"{doing} client {client!r} failed on the GPU:\n{users_traceback(error)}\n"
+                "Often a label or an index is out of range. With device='cpu' the message is exact."
+            ) from error
+        raise ClientError(f"{doing} client {client!r} failed:\n{users_traceback(error)}") from error
+
+
+@contextmanager
+def needing_memory(doing: object, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemoryError(
+            f"Memory on {device} ran out while {doing}: {str(error).partition('. ')[0] or type(error).__name__}. "
+            "Lower the batch size or block, use engine 'sequential' or autocast, or choose a larger device."
+        ) from error

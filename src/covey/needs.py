@@ -1,0 +1,54 @@
+"""An estimate of the memory that an experiment takes, from its shapes and one probed batch."""
+
+import math
+
+from covey.core import Role, Weights
+from covey.core.tree import total_bytes
+from covey.engine.job import Job
+from covey.engine.plan import EnginePlan
+from covey.engine.stacked.engine import STACK_BYTES
+from covey.rounds import Server
+from covey.runtime.packing import pack
+from covey.runtime.planner import Needs
+from covey.runtime.usage import Usage
+
+_WINDOW_BYTES = 50 * 10**6
+"""A full shuffle window, as it is read and as it is held."""
+_BYTES_PER_PICKLED_BYTE = 4
+
+
+def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohort: int) -> Needs:
+    data, layout, model = job.population, job.blueprint.layout, total_bytes(weights)
+    largest, block = int(data.sizes.max()), min(plan.block, cohort)
+    lengths = job.rule.schedule.lengths(largest)
+    # The backward pass takes about as much again as the forward pass has left for it.
+    activations, at_once = 2 * plan.example_bytes * max(lengths), 1
+    if plan.survey:
+        each = plan.survey.client_bytes(layout, lengths)
+        at_once = min(block, max(1, STACK_BYTES // each))
+        activations = at_once * (each + activations // 2)
+    rows_held = min(at_once * min(largest, data._grain().window), largest + at_once * float(data.sizes.mean()))
+    pickled, buffers = _sent(job)
+    kept = 4 * layout.size(Role.LOCAL) * block
+    return Needs(
+        cohort=cohort,
+        blocks=math.ceil(cohort / plan.block),
+        resident=int(Usage().sample([])["memory_mb"] * 1e6),
+        # The weights, the sum, the mean and the parts' states, each old and new; for a rule, every update twice.
+        server=(5 if job.merge else 5 + 2 * cohort) * model + 2 * total_bytes(server.init(weights).parts),
+        # The weights, the module, its gradients, an update and a sum.
+        worker=5 * model + total_bytes(job.blueprint.fixed) + activations,
+        reading=int(_WINDOW_BYTES * rows_held / data._grain().window),
+        objects=_BYTES_PER_PICKLED_BYTE * pickled,
+        result=(1 if job.merge else block) * model + kept,
+        shared=buffers,
+    )
+
+
+def _sent(job: Job) -> tuple[int, int]:
+    """The bytes of the job's Python objects, which each worker has to itself, and of its arrays, which they share."""
+    try:
+        pickled, buffers = pack(job, keeps_devices=True)
+    except Exception:  # a pool says why, should there be one
+        return 0, 0
+    return len(pickled), sum(map(len, buffers))

@@ -1,0 +1,40 @@
+"""What a worker does with a process of its own, in a pool or on a cluster."""
+
+import ctypes
+import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from covey.errors import CoveyError, RunError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KERNEL_BYTES = 2**19
+
+
+@dataclass(frozen=True)
+class Allowance:
+    threads: int = 1
+    cache_bytes: int = 2**29
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        from covey.runtime.threads import limited_threads
+
+        kernels = str(min(1024, max(64, self.cache_bytes // _KERNEL_BYTES)))
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, kernels)
+        # glibc otherwise returns a step's activations to the system and faults them in again at the next step.
+        with suppress(OSError, AttributeError, TypeError):
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, max(self.cache_bytes, 2**20))
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
+        with limited_threads(self.threads):
+            yield
+
+
+def portable(error: Exception) -> CoveyError:
+    """An error that the server can raise without the classes or the frames behind it."""
+    if isinstance(error, CoveyError) and type(error).__module__ == CoveyError.__module__:
+        return type(error)(str(error))
+    return RunError(f"A worker process failed:\n{''.join(traceback.format_exception(error)).rstrip()}")

@@ -1,0 +1,79 @@
+"""What this process is really granted, which in a container or a batch job is less than the host has."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+import psutil
+import torch
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    memory: int
+    """The most bytes that this process and its workers could ever hold."""
+    free_memory: int
+    gpus: Mapping[str, int] = field(default_factory=dict)
+    """The free bytes of each device, by torch's name for it."""
+    has_processes: bool = True
+
+    @classmethod
+    def detect(cls, root: Path = Path("/")) -> "Machine":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        host = psutil.virtual_memory()
+        memory, free = host.total, host.available
+        for group in _cgroups(root):
+            quota = _numbers(group / "cpu.max") or [
+                *_numbers(group / "cpu.cfs_quota_us"),
+                *_numbers(group / "cpu.cfs_period_us"),
+            ]
+            if len(quota) == 2 and min(quota) > 0:
+                cores = min(cores, math.ceil(quota[0] / quota[1]))
+            for limit in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"):
+                held = re.findall(r"(?m)^(?:anon|shmem|total_rss|total_shmem) (\d+)$", _text(group / "memory.stat"))
+                memory, free = min(memory, limit), min(free, max(0, limit - sum(map(int, held))))
+        return cls(cores, memory, free, _Gpus(), has_processes=hasattr(os, "preadv"))
+
+
+class _Gpus(Mapping[str, int]):
+    """Asking a GPU takes some of its memory, so only those that the plan looks at are asked."""
+
+    def __len__(self) -> int:
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+    def __iter__(self) -> Iterator[str]:
+        return (f"cuda:{index}" for index in range(len(self)))
+
+    def __getitem__(self, name: str) -> int:
+        with suppress(RuntimeError):  # it is too full even for that
+            return torch.cuda.mem_get_info(name)[0] + torch.cuda.memory_reserved(name)
+        return 0
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """The folders of this process's control groups, in either version, and those above, whose limits bind too."""
+    memberships = [line.split(":", 2) for line in _text(root / "proc/self/cgroup").splitlines()]
+    pattern = r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S+ (\S+)$"
+    for top, mount, is_unified, options in re.findall(pattern, _text(root / "proc/self/mountinfo")):
+        for _, controllers, path in memberships:
+            if controllers == "" if is_unified else controllers.split(",")[0] in options.split(","):
+                own = PurePosixPath(path)
+                below = own.relative_to(top) if own.is_relative_to(top) and ".." not in own.parts else PurePosixPath()
+                yield from (root / mount.lstrip("/") / level for level in (below, *below.parents))
+
+
+def _numbers(file: Path) -> list[int]:
+    """A file that says "max" or -1, as for no limit, gives none for that."""
+    return [int(word) for word in _text(file).split() if word.isdigit()]
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""

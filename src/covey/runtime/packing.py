@@ -1,0 +1,89 @@
+"""Objects as a small pickle and the large arrays beside it, which are never copied into it.
+
+Only a run's own workers exchange these.
+"""
+
+import io
+import marshal
+import pickle
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from covey.core.tree import raw_bytes
+from covey.errors import SettingsError
+from covey.runtime.executor import Setup, Work
+
+Packed = tuple[bytes, list[memoryview]]
+
+
+def pack(value: Any, *, keeps_devices: bool = False) -> Packed:
+    """Tensors arrive in main memory, unless they are to keep their devices."""
+    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
+    pickler.keeps_devices = keeps_devices
+    pickler.dump(value)
+    return stream.getvalue(), [buffer.raw() for buffer in buffers]
+
+
+def unpack(pickled: bytes, buffers: Iterable[Any]) -> Any:
+    return pickle.loads(pickled, buffers=buffers)
+
+
+def aligned(length: int) -> memoryview:
+    """Room for a received array, aligned as torch aligns, since alignment can change a sum's bits."""
+    return torch.empty(length, dtype=torch.uint8).numpy().data
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """A worker's setup, with the settings that a script may have changed and that its workers must change too."""
+
+    setup: Setup
+    dtype: torch.dtype
+    matmul_precision: str
+    uses_onednn: bool
+
+    @classmethod
+    def packed(cls, setup: Setup) -> Packed:
+        settings = torch.get_default_dtype(), torch.get_float32_matmul_precision(), bool(torch.backends.mkldnn.enabled)
+        try:
+            return pack(cls(setup, *settings), keeps_devices=True)
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            raise SettingsError(
+                f"The experiment cannot be sent to worker processes: {error}. "
+                "Open files and connections where they are first used, or run with one worker."
+            ) from error
+
+    def follow(self, device: str) -> Work:
+        torch.set_default_dtype(self.dtype)
+        torch.set_float32_matmul_precision(self.matmul_precision)
+        torch.backends.mkldnn.enabled = self.uses_onednn  # type: ignore[assignment]
+        return self.setup(device=device)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle sends by value what a worker cannot import: a script's or a notebook's classes and functions."""
+
+    keeps_devices = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and _is_plain(value) and (value.is_cpu or not self.keeps_devices):
+            return _tensor, (pickle.PickleBuffer(raw_bytes(value)), value.dtype, tuple(value.shape))
+        if isinstance(value, CodeType):  # cloudpickle would drop the file name that a traceback needs
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return is_dense and not tensor.requires_grad
+
+
+def _tensor(raw: memoryview, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(raw, dtype=dtype).view(shape) if len(raw) else torch.empty(shape, dtype=dtype)

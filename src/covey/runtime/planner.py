@@ -1,0 +1,220 @@
+"""The resource plan: a pure function of what was asked for, what the machine grants and what the experiment needs."""
+
+import bisect
+import math
+from dataclasses import dataclass
+
+from rich.filesize import decimal
+
+from covey.errors import SettingsError
+from covey.runtime.machine import Machine
+from covey.runtime.resources import Resources
+
+# The first two are as measured on Linux with torch's CPU build. The GPU's are generous guesses.
+_PROCESS_BYTES = 190 * 10**6
+_RAY_BYTES = 600 * 10**6
+_GPU_PROCESS_BYTES = 1000 * 10**6
+_GPU_CONTEXT_BYTES = 600 * 10**6
+_USUAL_STATE_BYTES = 2**28
+_MOST_CACHE_BYTES = 2**29
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """An experiment's work in a round, and its memory in bytes."""
+
+    cohort: int
+    blocks: int
+    resident: int
+    """What this process holds already."""
+    server: int
+    worker: int
+    """On its device: the model, its gradients and its activations."""
+    reading: int
+    """In a worker's main memory: the data that it holds at once."""
+    objects: int
+    """What each worker in another process is sent."""
+    result: int
+    """Of one block. A few for each worker are on their way at any time."""
+    shared: int
+    """The arrays that workers in other processes are sent, once for all of them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourcePlan:
+    devices: tuple[str, ...]
+    """One for each worker. A cluster may have room for fewer."""
+    server_device: str
+    threads_per_worker: int
+    in_process: bool
+    ray: str | None
+    cores: int
+    budget: int
+    memory: int
+    """What the run is expected to take on this machine, before its caches fill."""
+    state_bytes: int
+    """For the clients' states. The rest are on disk."""
+    cache_bytes: int
+    """For each worker process to keep of freed memory and compiled kernels."""
+    warnings: tuple[str, ...]
+    advice: str | None
+    """Why cores would idle, and the setting that would use them."""
+
+    @property
+    def workers(self) -> int:
+        return len(self.devices)
+
+
+def choose_devices(resources: Resources, machine: Machine) -> tuple[str, ...]:
+    """The distinct devices for workers. Under Ray a GPU has no number, since Ray gives each worker its own."""
+    asked, is_remote = resources.device, resources.ray not in (None, "local")
+    if resources.ray and asked not in ("auto", "cpu", "cuda"):
+        raise SettingsError(f"Ray chooses the GPUs, so device={asked!r} cannot be kept to. Use device='cuda'.")
+    if asked == "cpu" or is_remote:
+        return ("cuda" if asked == "cuda" else "cpu",)
+    present = tuple(machine.gpus)
+    if asked == "auto" and not present:
+        return ("cpu",)
+    named = {"auto": present[:1], "cuda": present[:1], "cuda:all": present}.get(asked, tuple(asked.split(",")))
+    if not named or not set(named) <= set(present):
+        found = ", ".join(present) or "no GPU (it may be hidden by CUDA_VISIBLE_DEVICES, or torch may be a CPU build)"
+        raise SettingsError(f"device={asked!r} is absent: torch finds {found}. Choose one that is there, or 'cpu'.")
+    return ("cuda",) if resources.ray else tuple(dict.fromkeys(named))
+
+
+def plan_resources(resources: Resources, machine: Machine, needs: Needs, *, killable: bool = False) -> ResourcePlan:
+    """A `killable` plan keeps even a single worker in a process of its own."""
+    return _Planner(resources, machine, needs, choose_devices(resources, machine), killable).plan()
+
+
+@dataclass(frozen=True)
+class _Planner:
+    asked: Resources
+    machine: Machine
+    needs: Needs
+    devices: tuple[str, ...]
+    killable: bool
+
+    @property
+    def each(self) -> int:
+        return self.asked.threads_per_worker or 1
+
+    @property
+    def is_remote(self) -> bool:
+        return self.asked.ray not in (None, "local")
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices == ("cpu",)
+
+    @property
+    def server_device(self) -> str:
+        return "cpu" if self.asked.ray else self.devices[0]
+
+    def in_process(self, workers: int) -> bool:
+        return workers == 1 and not self.killable and not self.asked.ray
+
+    def plan(self) -> ResourcePlan:
+        limit = min(self.asked.memory or self.machine.memory, self.machine.memory)
+        budget = limit if self.asked.memory else min(limit, self.needs.resident + self.machine.free_memory)
+        workers = wanted = self._wanted_workers()
+        if not self.asked.workers:
+            workers = max(1, bisect.bisect(range(1, wanted + 1), False, key=lambda n: bool(self._misfit(n, budget))))
+        if misfit := self._misfit(workers, limit):
+            raise SettingsError(misfit)
+        memory = self._memory(workers)
+        spare = max(0, budget - memory)
+        return ResourcePlan(
+            devices=tuple(self.devices[index % len(self.devices)] for index in range(workers)),
+            server_device=self.server_device,
+            threads_per_worker=self.each,
+            in_process=self.in_process(workers),
+            ray=self.asked.ray,
+            cores=self.machine.cores,
+            budget=budget,
+            memory=memory,
+            state_bytes=spare // 4 if self.asked.memory else min(spare // 4, _USUAL_STATE_BYTES),
+            cache_bytes=_MOST_CACHE_BYTES if self.is_remote else min(spare // 4 // workers, _MOST_CACHE_BYTES),
+            warnings=tuple(self._warnings(workers, wanted, budget)),
+            advice=self._advice(workers, wanted),
+        )
+
+    def _wanted_workers(self) -> int:
+        """As many as the threads allow, and never more than a round has blocks."""
+        asked, needs = self.asked, self.needs
+        if asked.threads and (asked.workers or 1) * self.each > asked.threads:
+            raise SettingsError(
+                f"{asked.workers or 1} workers of {self.each} threads each exceed threads={asked.threads}. "
+                "Raise threads, or lower workers or threads_per_worker."
+            )
+        if not self.machine.has_processes and not asked.ray:
+            if not self.in_process(asked.workers or 1):
+                raise SettingsError("Worker processes need Linux or macOS. Use workers=1, and no timeout.")
+            return 1
+        cores = needs.blocks * self.each if self.is_remote else self.machine.cores
+        usual = max(1, min(asked.threads or cores, cores) // self.each)
+        if not self.on_cpu and not self.is_remote:
+            usual = min(usual, len(self.machine.gpus if asked.ray else self.devices))
+        return min(asked.workers or usual, needs.blocks)
+
+    def _memory(self, workers: int) -> int:
+        needs = self.needs
+        total = needs.resident + (needs.server if self.server_device == "cpu" else _GPU_PROCESS_BYTES)
+        each = needs.reading + needs.worker * self.on_cpu
+        if self.in_process(workers):
+            return total + each + needs.result * self.on_cpu
+        each += needs.objects + _PROCESS_BYTES + _GPU_PROCESS_BYTES * (not self.on_cpu)
+        total += needs.shared + _RAY_BYTES * (self.asked.ray == "local")
+        return total + workers * (3 * needs.result + each * (not self.is_remote))
+
+    def _misfit(self, workers: int, budget: int) -> str | None:
+        """Why so many workers do not fit, if they do not."""
+        mend = "use fewer workers" if workers > 1 else "lower the batch size or the block"
+        subject = f"With {workers} worker{'s' * (workers > 1)} this run needs about"
+        if (memory := self._memory(workers)) > budget:
+            if budget == self.asked.memory:
+                return f"{subject} {decimal(memory)}, but memory is {decimal(budget)}. Raise memory, or {mend}."
+            return f"{subject} {decimal(memory)}, but this machine grants {decimal(budget)}. Get more, or {mend}."
+        for index, device in enumerate(() if self.on_cpu or self.asked.ray else self.devices[:workers]):
+            each = self.needs.worker + self.needs.result + _GPU_CONTEXT_BYTES * (not self.in_process(workers))
+            needed = len(range(index, workers, len(self.devices))) * each + self.needs.server * (index == 0)
+            if needed > (free := self.machine.gpus[device]):
+                return (
+                    f"{subject} {decimal(needed)} on {device}, which has {decimal(free)} free. "
+                    f"Choose another device, or {mend}."
+                )
+        return None
+
+    def _warnings(self, workers: int, wanted: int, budget: int) -> list[str]:
+        threads, cores, found = workers * self.each, self.machine.cores, []
+        if threads > cores and not self.is_remote:
+            found.append(f"{threads} compute threads will share {cores} cores, which is slower than {cores} would be.")
+        if self.asked.memory and self.asked.memory > budget:
+            found.append(f"memory is more than the {decimal(budget)} that this machine grants, so that is the budget.")
+        if self._memory(workers) > budget:
+            found.append(
+                f"This run needs about {decimal(self._memory(workers))}, and {decimal(budget)} is free for it."
+            )
+        elif workers < wanted:
+            found.append(f"There is memory for only {workers} of {wanted} workers.")
+        return found
+
+    def _advice(self, workers: int, wanted: int) -> str | None:
+        asked, needs, cores = self.asked, self.needs, self.machine.cores
+        idle, could_work = cores - workers * self.each, cores // self.each
+        if idle <= 0 or self.is_remote or not self.on_cpu:
+            return None
+        if workers < wanted:
+            mend = f"memory={math.ceil(self._memory(wanted) / 1e8) / 10}GB would allow {wanted} workers"
+        elif asked.threads and asked.threads < (workers + 1) * self.each and asked.threads < cores:
+            mend = f"threads={cores} would allow them"
+        elif workers < min(could_work, needs.blocks) and self.machine.has_processes:
+            mend = f"workers={min(could_work, needs.blocks)} would use more"
+        elif workers < min(could_work, needs.cohort) and not asked.workers and self.machine.has_processes:
+            smaller = max(1, needs.cohort // could_work)
+            mend = f"a round has only {needs.blocks} blocks, and block={smaller} would make more"
+        elif cores // workers > self.each:
+            mend = f"threads_per_worker={cores // workers} would use more"
+        else:
+            mend = "threads_per_worker=1 would leave none over"
+        return f"{idle} of {cores} cores would idle: {mend}"

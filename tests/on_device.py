@@ -1,0 +1,85 @@
+"""What must hold on any device. `python on_device.py` checks it on the stand-in; `test_devices.py` also on CUDA."""
+
+import functools
+import logging
+import tempfile
+
+import torch
+import torch.nn.functional as F
+from support import assert_same_weights, bits, experiment, make_clients
+from torch import nn
+
+import covey
+from covey import client, models, optim
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.out = nn.Embedding(3, 5, padding_idx=0), nn.Linear(5, 3)
+        self.out.weight = self.embedding.weight
+        self.register_buffer("scale", torch.ones(5))
+        self.out.register_buffer("scale", self.scale)
+
+    def forward(self, x):
+        assert self.scale is self.out.scale
+        return self.out(self.embedding((x[:, :2] > 0).long() + 1).sum(1) * self.scale)
+
+
+def with_statistics():
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+
+
+CASES = {
+    "dense": ("stacked", {"server": optim.SGD(momentum=0.5)}),
+    "long": ("stacked", {"data": make_clients([60, 41, 3, 9])}),
+    "statistics": ("stacked", {"model": with_statistics, "data": make_clients([8, 8, 12, 12])}),
+    "one pass": ("stacked", {"client": client.Gradient(), "loss": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))}),
+    "clipped": ("stacked", {"client": client.LocalSGD(lr=0.1, batch_size=4, momentum=0.5, max_grad_norm=0.3)}),
+    "tied": ("stacked", {"model": Tied, "loss": functools.partial(F.cross_entropy, weight=torch.rand(3) + 1)}),
+    "convolutions": ("stacked", {"model": models.CNN(), "data": make_clients([4, 4], (1, 8, 8))}),
+    "rule": ("stacked", {"aggregator": lambda matrix: matrix.sort(0).values[1:-1].mean(0)}),
+    "state": (
+        "sequential",
+        {
+            "model": with_statistics,
+            "client": client.LocalSGD(lr=0.1, batch_size=4, momentum=0.9, keep_state=True),
+            "local": "1",
+            "frozen": "0.bias",
+        },
+    ),
+}
+
+
+def check(case, device, tolerance=1e-5, workers=1):
+    engine, changes = CASES[case]
+    trial = experiment(**changes, evaluation=covey.Evaluation(on="train"))
+
+    def run(rounds, out=None, **resources):
+        return trial.run(rounds, out, engine=engine, block=4, resources=covey.Resources(**resources), progress=False)
+
+    there, here = run(3, device=device, workers=1), run(3, device="cpu", workers=1)
+    assert_same_weights(there.model, here.model, tolerance)
+    assert abs(there.metrics["train_pooled_loss"] - here.metrics["train_pooled_loss"]) < tolerance
+    with tempfile.TemporaryDirectory() as out:
+        run(1, out, device=device, workers=workers)
+        assert bits(run(3, out, device=device, workers=workers).model) == bits(there.model)
+
+
+class Refuse(logging.Handler):
+    def emit(self, record):
+        raise SystemExit(f"A fallback would hide a misplaced tensor: {record.getMessage()}")
+
+
+if __name__ == "__main__":
+    import stand_in_device
+
+    logging.getLogger("covey").addHandler(Refuse(logging.WARNING))
+    for name in CASES:
+        before = stand_in_device.operations[0]
+        check(name, "auto")
+        print(name, stand_in_device.operations[0] - before)
+    try:
+        torch.ones(2).to(stand_in_device.DEVICE) + torch.ones(2)
+    except RuntimeError as error:
+        print(error)

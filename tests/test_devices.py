@@ -1,0 +1,65 @@
+import copy
+
+import on_device
+import pytest
+import torch
+from support import ROOT, assert_same_weights, bits, experiment, finish, make_clients, normed, start_python
+
+import covey
+from covey import client
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+def run(trial, rounds=2, out=None, engine="auto", **resources):
+    asked = covey.Resources(**{"workers": 1, "device": "cpu"} | resources)
+    return trial.run(rounds, out, engine=engine, block=2, resources=asked, progress=False)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real device is tested")
+def test_every_tensor_is_on_its_device():
+    *cases, refusal = finish(start_python(ROOT / "tests/on_device.py"))[0].splitlines()
+    assert [line.rpartition(" ")[0] for line in cases] == list(on_device.CASES)
+    assert all(int(line.rpartition(" ")[2]) > 100 for line in cases)
+    assert "same device" in refusal
+
+
+@needs_cuda
+@pytest.mark.parametrize("case", on_device.CASES)
+def test_cuda_agrees_with_the_cpu_and_repeats_with_any_workers(case):
+    on_device.check(case, "cuda", tolerance=5e-3, workers=2)
+
+
+@needs_cuda
+@pytest.mark.parametrize("engine", ["sequential", "stacked"])
+def test_dropout_on_cuda_follows_the_seed_and_leaves_the_callers_generator(engine):
+    trial, before = experiment(model=normed, data=make_clients([8] * 4)), torch.cuda.get_rng_state()
+    results = [run(trial, engine=engine, device=device, workers=n) for device, n in (("auto", 1), ("cuda:all", 2))]
+    assert bits(results[0].model) == bits(results[1].model)
+    assert torch.cuda.get_rng_state().equal(before)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("engine", ["sequential", "stacked"])
+@pytest.mark.parametrize(
+    "rule", [client.LocalSGD(lr=0.1, batch_size=4), client.LocalSGD(lr=0.1, momentum=0.5), client.Gradient()]
+)
+def test_autocast_gives_nearly_the_same_with_float32_weights(rule, engine, device, warned):
+    trial = experiment(client=rule, test=make_clients([30])[0])
+    exact, rounded = (run(trial, engine=engine, device=device, autocast=own) for own in (False, True))
+    assert_same_weights(rounded.model, exact.model, 3e-2)
+    assert rounded.metrics["test_loss"] != exact.metrics["test_loss"]
+    assert warned() == []
+
+
+def test_autocast_reaches_a_training_function_and_is_kept_on_resume(tmp_path):
+    def train(model, batches, context):
+        inputs, seen = next(iter(batches))[0], []
+        twin = copy.deepcopy(model).requires_grad_(False)
+        twin[2].register_forward_hook(lambda layer, inputs, output: seen.append(output.dtype))
+        return {"inside": twin(inputs).dtype is torch.float32 and seen == [torch.bfloat16]}
+
+    trial = experiment(client=train)
+    run(trial, 1, tmp_path, autocast=True)
+    assert [line["client_inside"] for line in run(trial, 2, tmp_path).history] == [1, 1]
+    assert run(trial, 1).metrics["client_inside"] == 0
