@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench bench-data
+.PHONY: demo test bench bench-data bench-steady
 
 demo: .venv/installed
 	$(BIN)/covey demo
@@ -20,6 +20,10 @@ bench: .venv/installed .venv-peers/installed
 
 bench-data: .venv/installed
 	$(BIN)/python -m benchmarks.data $(ARGS)
+
+bench-steady: .venv/installed-dev
+	$(BIN)/python -c "from covey import data; data.fashion_mnist('train'); data.fashion_mnist('test')"
+	scripts/loopback-only $(BIN)/python -m benchmarks.steadiness $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Covey needs Python 3.11 or newer: make PYTHON=python3.12')"

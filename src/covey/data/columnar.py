@@ -14,6 +14,7 @@ from typing import Any, Self, overload
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from covey.core import Batch, ClientId, Key
 from covey.data.columns import Decoder, summary
@@ -25,6 +26,8 @@ from covey.errors import DataError
 RUN_BYTES = 2**18
 WINDOW_BYTES = 24 * 2**20
 """The shuffle buffer."""
+POOL = pa.system_memory_pool()
+"""For pages and windows. Arrow's own allocator holds on to some tens of megabytes more, and to a varying number."""
 _PREFETCH_BYTES = 2**22
 
 
@@ -104,7 +107,8 @@ class Columnar(FederatedData):
         columns = self._gather(rows).select(self._names or self.schema.names).columns[::-1]
         # One column at a time, which spares a whole copy of the window.
         held = pa.record_batch(
-            [columns.pop().combine_chunks().take(order) for _ in range(len(columns))], schema=self._decoder.schema
+            [pc.take(columns.pop().combine_chunks(POOL), order, memory_pool=POOL) for _ in range(len(columns))],
+            schema=self._decoder.schema,
         )
 
         def batch(part: slice, key: Key) -> Batch:

@@ -25,6 +25,7 @@ class Allowance:
         kernels = str(min(1024, max(64, self.cache_bytes // _KERNEL_BYTES)))
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(name, kernels)
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # so that one allocator keeps to the limit
         # glibc otherwise returns a step's activations to the system and faults them in again at the next step.
         with suppress(OSError, AttributeError, TypeError):
             ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, max(self.cache_bytes, 2**20))

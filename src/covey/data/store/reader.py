@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from covey.core import ClientId
-from covey.data.columnar import Columnar, read_soon, reading
+from covey.data.columnar import POOL, Columnar, read_soon, reading
 from covey.data.examples import Rows
 from covey.data.order import grouped
 from covey.data.reading import Splits
@@ -101,7 +102,8 @@ class Store(Columnar):
         for number, offsets in grouped(rows, self._row_ends):
             page = self._page(number)
             is_whole = len(offsets) == len(page) and (offsets[1:] > offsets[:-1]).all()
-            pieces.append(page if is_whole else page.take(offsets))  # a slice would keep all of the page alive
+            # A slice would keep all of the page alive.
+            pieces.append(page if is_whole else pc.take(page, offsets, memory_pool=POOL))
         return pa.Table.from_batches(pieces, self.schema)
 
     def _page(self, number: int) -> pa.RecordBatch:
@@ -111,7 +113,7 @@ class Store(Columnar):
 
     def _message(self, number: int) -> pa.Buffer:
         start = int(self._byte_ends[number - 1]) if number else 0
-        content = pa.allocate_buffer(int(self._byte_ends[number]) - start)  # Arrow reuses it for the shuffled copy
+        content = pa.allocate_buffer(int(self._byte_ends[number]) - start, POOL)
         with reading(self._file), self._file.open("rb", 0) as file:
             file.seek(start)
             file.readinto(content)
