@@ -268,7 +268,13 @@ def test_evaluating_a_run_made_in_python(file, covey_cli, tmp_path):
 def test_explain(file, covey_cli):
     status, output, _ = covey_cli("explain", file, "--block", 2, "--workers", 2)
     assert status == 0
-    for expected in ("stacked", "4 clients a round, in 2 blocks", "2 processes", "610 trained", "9.8 kB up"):
+    for expected in (
+        "stacked",
+        "4 clients a round, in 2 blocks",
+        "2 on cpu, each in a process",
+        "610 trained",
+        "9.8 kB up",
+    ):
         assert expected in output
 
 

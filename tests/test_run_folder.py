@@ -13,7 +13,7 @@ from torch import nn
 
 import covey
 from covey import Evaluation, client, optim
-from covey.runs.files import DamagedFileError, encode_state, read_state
+from covey.runs.files import DamagedFileError, encode_state, flat_copy, read_state
 
 
 def stateful(**changes):
@@ -209,7 +209,7 @@ def test_clients_state_does_not_pile_up(tmp_path, seconds):
     counts = []
     watch = [lambda _: counts.append(len(list(tmp_path.glob("checkpoints/clients/*"))))]
     run(stateful(), 8, tmp_path, checkpoint_seconds=seconds, callbacks=watch)
-    assert max(counts) == (4 if seconds else 8)
+    assert max(counts) == (0 if seconds else 8)  # none before the first checkpoint, and then those of the last two
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"format_version": 2}', "Upgrade Covey"), ("{", "is damaged")])
@@ -227,7 +227,7 @@ states = st.recursive(tensors, lambda inner: st.dictionaries(st.text(max_size=4)
 
 @given(state=states, position=st.integers(0, 10**6), bit=st.integers(0, 7))
 def test_a_state_reads_back_and_no_flipped_bit_changes_it_unnoticed(tmp_path_factory, state, position, bit):
-    path, content = tmp_path_factory.getbasetemp() / "state", bytearray(encode_state({"all": state}))
+    path, content = tmp_path_factory.getbasetemp() / "state", bytearray(encode_state(flat_copy({"all": state})))
     path.write_bytes(content)
     torch.testing.assert_close(read_state(path), {"all": state})
     content[position % len(content)] ^= 1 << bit
