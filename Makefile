@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench bench-data bench-steady
+.PHONY: demo test bench bench-data bench-rules bench-steady
 
 demo: .venv/installed
 	$(BIN)/covey demo
@@ -21,11 +21,15 @@ bench: .venv/installed .venv-peers/installed
 bench-data: .venv/installed
 	$(BIN)/python -m benchmarks.data $(ARGS)
 
+bench-rules: .venv/installed .venv-peers/installed
+	$(BIN)/python -c "from covey import data; data.fashion_mnist('train'); data.fashion_mnist('test')"
+	scripts/loopback-only $(BIN)/python -m benchmarks.rules $(ARGS)
+
 bench-steady: .venv/installed-dev
 	$(BIN)/python -c "from covey import data; data.fashion_mnist('train'); data.fashion_mnist('test')"
 	scripts/loopback-only $(BIN)/python -m benchmarks.steadiness $(ARGS)
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt src/covey/kernels/_compiled.c
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Covey needs Python 3.11 or newer: make PYTHON=python3.12')"
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[formats]"

@@ -10,7 +10,7 @@ from support import assert_same_weights, bits, experiment, make_clients
 from torch import nn
 
 import covey
-from covey import client, models, optim
+from covey import aggregate, attack, client, models, optim
 
 
 class Tied(nn.Module):
@@ -39,6 +39,24 @@ CASES = {
     "tied": ("stacked", {"model": Tied, "loss": functools.partial(F.cross_entropy, weight=torch.rand(3) + 1)}),
     "convolutions": ("stacked", {"model": models.CNN(), "data": make_clients([4, 4], (1, 8, 8))}),
     "rule": ("stacked", {"aggregator": lambda matrix: matrix.sort(0).values[1:-1].mean(0)}),
+    "distances": (
+        "stacked",
+        {
+            "data": make_clients([5, 9, 12, 7, 8, 8, 6]),
+            "client": client.Gradient(worker_momentum=0.5),
+            "attack": attack.ALIE(count=1, optimize=True),
+            "aggregator": aggregate.Bulyan(f=1, before=aggregate.ARC(f=1)),
+        },
+    ),
+    "zeno": (
+        "stacked",
+        {
+            "model": with_statistics,
+            "attack": attack.LabelFlip(count=1),
+            "aggregator": aggregate.Zeno(discard=1, before=aggregate.Clipping(norm=0.2)),
+        },
+    ),
+    "fltrust": ("stacked", {"attack": attack.Gaussian(count=1), "aggregator": aggregate.FLTrust()}),
     "state": (
         "sequential",
         {

@@ -14,6 +14,7 @@ from torch import nn
 
 import covey
 from covey import client, data
+from covey.core import BUFFERS, DELTA, Key, Layout, ServerContext, Update
 
 ROOT = Path(__file__).parent.parent
 
@@ -50,6 +51,29 @@ def run(experiment, rounds=1, out=None, workers=1, **options):
     return experiment.run(
         rounds, out, resources=covey.Resources(workers=workers, device="cpu"), progress=False, **options
     )
+
+
+class Quadratic:
+    """Trusted data on which the loss is |x|^2 / 2."""
+
+    def __init__(self, parameters):
+        self.parameters = parameters
+
+    def loss(self, batch_size, key):
+        return lambda trained: trained.double().square().sum().item() / 2
+
+    def update(self, state):
+        return self.parameters, state
+
+
+def context_for(parameters, **more):
+    return ServerContext(1, Key(0), Layout(mlp()), parameters, trusted=Quadratic(parameters), **more)
+
+
+def aggregated(rule, matrix, context=None, state=None):
+    updates = [Update((at,), at + 1.0, {DELTA: row, BUFFERS: torch.zeros(0)}) for at, row in enumerate(matrix)]
+    context = context or context_for(torch.zeros_like(matrix[0]))
+    return rule.aggregate(iter(updates), state or rule.init(context.parameters), context)[0]
 
 
 def bits(model):

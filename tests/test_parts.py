@@ -8,12 +8,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import experiment, make_clients, mlp, run
+from support import assert_same_weights, context_for, experiment, make_clients, normed, run
 
 import covey
-from covey import aggregate, client, optim, sample
-from covey.config.kinds import PARTITIONERS, PARTS
-from covey.core import BUFFERS, DELTA, Key, Layout, ServerContext, Update
+from covey import aggregate, attack, client, optim, sample
+from covey.config.kinds import PARTITIONERS, PARTS, PREAGGREGATORS
+from covey.core import BUFFERS, DELTA, Key, Update
 from covey.core.part import describe
 from covey.core.update import merged
 from covey.engine.plan import EnginePlan
@@ -35,6 +35,18 @@ SETTINGS = {
     client.LocalSGD: {"lr": 0.1},
     client.Custom: {"function": descend},
     aggregate.Custom: {"function": column_median},
+    **{
+        kind: {"f": 1}
+        for kind in (aggregate.TrimmedMean, aggregate.MeanAroundMedian, aggregate.Krum, aggregate.MultiKrum)
+    },
+    **{kind: {"f": 1} for kind in (aggregate.Bulyan, aggregate.NNM, aggregate.ARC)},
+    aggregate.CenteredClipping: {"radius": 10},
+    aggregate.Zeno: {"discard": 1},
+    aggregate.Bucketing: {"size": 2},
+    aggregate.Clipping: {"norm": 10},
+    **{kind: {"count": 2} for kind in PARTS["attack"].kinds.values()},
+    attack.Custom: {"count": 2, "function": column_median},
+    covey.data.Dealt: {"clients": 2, "batch_size": 3},
     sample.Uniform: {"cohort": 3},
     optim.SGD: {"lr": 0.5, "momentum": 0.9},
     covey.data.Dirichlet: {"clients": 2, "alpha": 1.0},
@@ -47,11 +59,7 @@ def every(*families):
     return pytest.mark.parametrize("part", parts, ids=lambda part: part.kind)
 
 
-def context_for(parameters):
-    return ServerContext(1, Key(0), Layout(mlp()), parameters)
-
-
-@every(*PARTS.values(), PARTITIONERS)
+@every(*PARTS.values(), PARTITIONERS, PREAGGREGATORS)
 def test_a_part_is_a_frozen_keyword_only_record(part):
     kind = type(part)
     assert kind.__doc__
@@ -81,17 +89,67 @@ def test_an_aggregator_keeps_a_consensus_and_its_inputs(part):
     total, _ = part.aggregate(iter(updates), part.init(vector), context_for(vector))
     torch.testing.assert_close(total.mean(), {DELTA: vector, BUFFERS: buffers})
     assert all(update.tensors[DELTA].equal(vector) for update in updates)
-    torch.testing.assert_close(part(vector.repeat(7, 1)), vector)
+    if not isinstance(part, aggregate.TrustingRule):
+        torch.testing.assert_close(part(vector.repeat(7, 1)), vector)
 
 
 @every(PARTS["aggregator"])
 def test_only_a_linear_aggregator_says_that_it_is(part):
     updates = [Update((index,), index + 1.0, {DELTA: torch.randn(5), BUFFERS: torch.zeros(0)}) for index in range(7)]
+    updates += [Update((7,), 3.0, {DELTA: torch.ones(5), BUFFERS: torch.zeros(0)})] * 3
     whole, in_blocks = (
-        part.aggregate(stream, part.init(torch.zeros(5)), context_for(torch.zeros(5)))[0].mean()[DELTA]
-        for stream in (updates, merged(updates[:3]) + merged(updates[3:]))
+        part.aggregate(stream, part.init(torch.ones(5)), context_for(torch.ones(5)))[0].mean()[DELTA]
+        for stream in (updates, updates[:6] + merged(updates[6:]))
     )
     assert torch.allclose(whole, in_blocks, atol=1e-6) == part.linear
+
+
+@every(PARTS["aggregator"])
+def test_a_robust_rule_ignores_claimed_weights_and_defends_the_buffers(part):
+    def result(weight, buffer):
+        rows = torch.randn(7, 5, generator=torch.Generator().manual_seed(0))
+        claims = zip(rows, [weight, *[1.0] * 6], [buffer, 1.0, 2, 3, 4, 5, 6], strict=True)
+        updates = [Update((0,), own, {DELTA: row, BUFFERS: torch.tensor([b]).double()}) for row, own, b in claims]
+        return part.aggregate(updates, part.init(rows[0]), context_for(rows[1]))[0].mean()
+
+    honest, lying = result(1.0, 7.0), result(1e9, 1e9)
+    assert (honest[DELTA].equal(lying[DELTA]), lying[BUFFERS].item() == 4) == (not part.linear,) * 2
+
+
+@every(PARTS["aggregator"])
+def test_one_client_of_eleven_sends_values_that_are_not_finite_or_nearly(part):
+    def spoil(model, batches, context):
+        descend(model, batches, context)
+        if context.client == 3:
+            model[0].weight.data[0, 0] = [torch.nan, torch.inf, 1e38, 1e21][context.round - 1]
+
+    def flagged():
+        model = normed()
+        model.register_buffer("flag", torch.tensor([True, False]))
+        return model
+
+    trial = experiment(
+        model=flagged, data=make_clients([4] * 11), client=spoil, aggregator=part, server=optim.SGD(momentum=0.9)
+    )
+    done = run(trial, 4)
+    assert [record["rejected_clients"] for record in done.history] == [[3]] * 4
+    assert all(tensor.abs().max() < 100 for tensor in done.model.parameters())
+    assert (done.model.flag.tolist(), done.model[1].num_batches_tracked.item()) == ([True, False], 4)
+
+
+@every(PREAGGREGATORS)
+def test_a_stage_keeps_a_consensus_and_knows_its_outputs(part):
+    vector = torch.randn(5)
+    torch.testing.assert_close(part(vector.repeat(7, 1)), vector.repeat(part.outputs(7), 1))
+
+
+@every(PARTS["attack"])
+@pytest.mark.parametrize("rule", [client.Gradient(batch_size=4), client.LocalSGD(lr=0.1, batch_size=4)], ids=["1", "n"])
+def test_an_attack_changes_the_model_and_alike_on_both_engines(part, rule):
+    trial = experiment(data=make_clients([5, 9, 0, 12, 7, 8, 5]), client=rule, aggregator=aggregate.Median())
+    one, other = (run(trial.replace(attack=part), 2, engine=engine) for engine in ("sequential", "stacked"))
+    assert_same_weights(one.model, other.model)
+    assert not torch.allclose(one.model[0].weight, run(trial, 2).model[0].weight, atol=1e-4)
 
 
 @every(PARTS["server"])

@@ -11,7 +11,6 @@ from torch import nn
 import covey
 from covey import client, optim, sample
 from covey.core import DELTA, Update
-from covey.engine.worker import BlockResult
 from covey.intake import Intake
 from covey.runs.client_states import ClientStates
 
@@ -115,7 +114,7 @@ def test_a_weight_that_is_not_positive_is_rejected(tmp_path):
     sound = Update((0,), 2.0, {DELTA: torch.ones(3)})
     updates = [dataclasses.replace(sound, weight=weight) for weight in (0.0, -1.0, float("nan"), float("inf"), 2.0)]
     intake = Intake(1, ClientStates(tmp_path), torch.device("cpu"))
-    assert [update.weight for update in intake.screened([BlockResult(updates)])] == [2.0]
+    assert [update.weight for update in intake.screened(updates)] == [2.0]
     assert intake.figures()["rejected"] == 4
 
 

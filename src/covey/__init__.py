@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from covey.errors import ClientError, CoveyError, DataError, OutOfMemoryError, RunError, SettingsError, StorageError
 
 if TYPE_CHECKING:
-    from covey import aggregate, client, core, data, models, optim, sample
+    from covey import aggregate, attack, client, core, data, metrics, models, optim, sample
     from covey.config import ExperimentFile, load
     from covey.engine.evaluation import Evaluation
     from covey.experiment import Experiment
@@ -36,10 +36,12 @@ __all__ = [
     "SettingsError",
     "StorageError",
     "aggregate",
+    "attack",
     "client",
     "core",
     "data",
     "load",
+    "metrics",
     "models",
     "optim",
     "sample",

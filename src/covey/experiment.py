@@ -13,19 +13,21 @@ from torch import Tensor, nn
 
 from covey import aggregate, optim, sample
 from covey import client as client_rules
-from covey.core import Aggregator, Architecture, ClientId, ClientRule, Key, Record, Sampler, ServerOptimizer
+from covey.core import Aggregator, Architecture, Attack, ClientId, ClientRule, Key, Record, Sampler, ServerOptimizer
 from covey.core.part import Count, Function, Natural, OneOrSeveral
 from covey.core.references import loss_named, name_of
 from covey.core.tree import outline
 from covey.core.types import Loss, Metric, Split
 from covey.data import FederatedData
 from covey.data.clients import as_federated
+from covey.data.drawn import Drawn
 from covey.data.views import Stream
 from covey.engine.blueprint import draft
 from covey.engine.evaluation import Evaluation
 from covey.engine.job import Job
 from covey.engine.plan import EngineName, EnginePlan
 from covey.engine.preflight import first_batch, preflight
+from covey.engine.trust import SERVER
 from covey.engine.worker import Worker
 from covey.errors import DataError, SettingsError
 from covey.explanation import Explanation, explain
@@ -72,6 +74,7 @@ class Experiment(Record):
     client: InstanceOf[ClientRule]
     aggregator: InstanceOf[Aggregator] = aggregate.Mean()
     server: InstanceOf[ServerOptimizer] = optim.SGD()
+    attack: InstanceOf[Attack] | None = None
     metrics: dict[str, Function] = {}  # noqa: RUF012 (pydantic copies defaults)
     """`(output, target) -> one value per example`, by name. A classifier gets `accuracy` as well."""
     evaluation: Evaluation = Evaluation()
@@ -101,6 +104,7 @@ class Experiment(Record):
             sampler: Sampler = ...,
             aggregator: Aggregator | Callable[[Tensor], Tensor] = ...,
             server: ServerOptimizer = ...,
+            attack: Attack | None = ...,
             metrics: Mapping[str, Metric] | Sequence[Metric] = ...,
             evaluation: Evaluation = ...,
             weights: Saved | None = ...,
@@ -159,7 +163,7 @@ class Experiment(Record):
             return prepared.evaluate(executor, prepared.weights)
 
     def centralized(self) -> Self:
-        """The baseline with no federation: the same model, trained on pass after pass over the pooled data.
+        """The baseline with no federation or attack: the same model, trained on pass after pass over the pooled data.
 
         A round takes as many examples as a federated one does on average. The client's optimiser runs on from round to
         round; for `Gradient`, which has none, the server's does.
@@ -170,7 +174,13 @@ class Experiment(Record):
         rule, examples = self.client.centralized(cohort, float(self.data.sizes.mean()))
         server = self.server if isinstance(rule, client_rules.Gradient) else optim.SGD()
         baseline = self.replace(
-            pooled=examples, client=rule, server=server, sampler=sample.All(), aggregator=aggregate.Mean(), local=()
+            pooled=examples,
+            client=rule,
+            server=server,
+            sampler=sample.All(),
+            aggregator=aggregate.Mean(),
+            attack=None,
+            local=(),
         )
         baseline._source = self._source
         return baseline
@@ -178,6 +188,12 @@ class Experiment(Record):
     def cohort(self, round: int) -> list[ClientId]:
         """The clients that are sampled for that round. Rounds count from 1."""
         return self._server().cohort(self._population(), Key(self.seed), round)
+
+    def attackers(self) -> list[ClientId]:
+        """The faulty clients of the simulated attack."""
+        return (
+            self.attack.choose(self._population().client_ids, Key(self.seed).fold("attackers")) if self.attack else []
+        )
 
     def initial_model(self) -> nn.Module:
         """A module with the weights that round 1 starts from."""
@@ -199,6 +215,7 @@ class Experiment(Record):
             saved = read_weights(self.weights) if isinstance(self.weights, Path) else self.weights
             blueprint, weights = draft(model, Key(self.seed).fold("model"), inputs, saved, self.local, self.frozen)
             self.client.check(blueprint.layout)
+            attackers, trusted = frozenset(self.attackers()), self._trusted()
             job = Job(
                 blueprint,
                 self._population(),
@@ -207,20 +224,37 @@ class Experiment(Record):
                 self.loss,
                 self.metrics,
                 Key(self.seed),
-                self.aggregator.linear,
+                merge=self.aggregator.linear and not attackers,
+                attack=self.attack,
+                attackers=attackers,
             )
-            job, first_loss = preflight(job, weights, self._evaluated())
+            job, first_loss = preflight(job, weights, self._evaluated(), trusted)
         settings = dict(self) | {"model": name_of(model) if isinstance(model, nn.Module) else model}
         for name, data in settings.items():
             if isinstance(data, FederatedData):
                 settings[name] = data.describe() | {"clients": len(data.client_ids), "examples": int(data.sizes.sum())}
         del settings["weights"]  # they are known by their fingerprint, so the file may move
         return Prepared(
-            job, weights, self._server(), self.evaluation, self._evaluated(), first_loss, settings, self._source
+            job,
+            weights,
+            self._server(),
+            trusted,
+            self.evaluation,
+            self._evaluated(),
+            first_loss,
+            settings,
+            self._source,
         )
 
     def _population(self) -> FederatedData:
         return Stream(self.data, self.pooled, Key(self.seed).fold("pooled")) if self.pooled else self.data
+
+    def _trusted(self) -> FederatedData | None:
+        rule = self.aggregator
+        if not isinstance(rule, aggregate.TrustingRule):
+            return None
+        source = rule.source(self._splits()).seeded(self.seed)
+        return Drawn(source, SERVER, rule.drawn(int(source.sizes.sum())), Key(self.seed).fold("trusted"))
 
     def _server(self) -> Server:
         return Server(self.sampler, self.aggregator, self.server)
@@ -261,8 +295,17 @@ class Experiment(Record):
     @field_validator("client", "aggregator", mode="before")
     @classmethod
     def _from_function(cls, part: Any, info: ValidationInfo) -> Any:
+        if isinstance(part, aggregate.Preaggregator):
+            raise SettingsError(f"{name_of(part)} goes in front of a rule, as in aggregate.Median(before=...).")
         custom = client_rules.Custom if info.field_name == "client" else aggregate.Custom
         return custom(function=part) if callable(part) and not isinstance(part, Record | type) else part
+
+    @field_validator("attack", mode="before")
+    @classmethod
+    def _says_who(cls, attack: Any) -> Any:
+        if callable(attack) and not isinstance(attack, Record | type):
+            raise SettingsError("An attack must say who is faulty. Use attack.Custom(function=..., count=...).")
+        return attack
 
     @field_validator("loss", mode="before")
     @classmethod
@@ -282,7 +325,19 @@ class Experiment(Record):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        self.sampler.cohort_size(len(self._population().client_ids))
+        population = self._population()
+        cohort = self.sampler.cohort_size(len(population.client_ids))
+        if why := not self.aggregator.linear and self.aggregator.objection(
+            min(cohort, int((population.sizes > 0).sum()))
+        ):
+            raise SettingsError(f"{why}, even if all of a round's clients answer. Raise the cohort, or ask less of it.")
+        for client in self.attack.named_clients if self.attack else ():
+            try:
+                population.size(client)
+            except DataError as error:
+                raise SettingsError(f"The attack names a client that the data lacks. {error}") from None
+        self.attackers()
+        self._trusted()
         for split in set(self._evaluated()) - self._splits().keys():
             raise SettingsError(
                 f"There is no {split} data to evaluate on. Add it, or choose from: {', '.join(self._splits())}."

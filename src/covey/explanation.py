@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from rich.filesize import decimal
 
-from covey.core import Role
+from covey.core import ClientId, Role
 from covey.core.tree import total_bytes
+from covey.core.types import in_order
+from covey.errors import listed
+from covey.kernels import extension
 from covey.preparation import Execution, Prepared
 from covey.runtime.planner import ResourcePlan
 
@@ -30,6 +33,9 @@ class Explanation:
     resources: ResourcePlan
     values: dict[str, int]
     """The size of the model's tensors, by role."""
+    compiled: bool
+    """Whether the C extension serves the server. If not, its torch twins do."""
+    attackers: tuple[ClientId, ...]
     bytes_up: int
     bytes_down: int
 
@@ -45,6 +51,13 @@ class Explanation:
             ("workers", f"{devices}, {_where(plan)}; the server on {plan.server_device}"),
             ("threads", f"{plan.threads_per_worker} per worker; this machine grants {plan.cores} cores"),
             ("memory", f"about {_size(plan.memory)} of {_size(plan.budget)}; {_caches(plan)}"),
+            *(
+                ("disk", f"{_size(size)} of updates in each round, for want of memory")
+                for size in [plan.spilled]
+                if size
+            ),
+            ("kernels", "the C extension" if self.compiled else f"torch ({_why_torch(plan)})"),
+            *(("attack", f"by {listed('client', clients)}") for clients in [self.attackers] if clients),
             ("bytes", f"{decimal(self.bytes_up)} up and {decimal(self.bytes_down)} down per round"),
             *(("idle", advice) for advice in [plan.advice] if advice),
             *(("warning", warning) for warning in plan.warnings),
@@ -56,6 +69,12 @@ def _where(plan: ResourcePlan) -> str:
     if plan.ray:
         return "as actors of a new Ray cluster" if plan.ray == "local" else f"as far as Ray at {plan.ray} has room"
     return "in this process" if plan.in_process else "each in a process of its own"
+
+
+def _why_torch(plan: ResourcePlan) -> str:
+    if plan.server_device != "cpu":
+        return "the server is on a GPU"
+    return "the model is float64" if extension.compiled else "install Covey again with a C compiler for faster ones"
 
 
 def _caches(plan: ResourcePlan) -> str:
@@ -83,6 +102,8 @@ def explain(prepared: Prepared, execution: Execution) -> Explanation:
         blocks=len(plan.blocks(first, [data.size(client) for client in first])),
         resources=resources,
         values={str(role): layout.size(role) for role in Role},
+        compiled=extension.serves(prepared.weights.trained) and resources.server_device == "cpu",
+        attackers=tuple(in_order(prepared.job.attackers)),
         bytes_up=prepared.cohort * total_bytes(prepared.weights),
         bytes_down=prepared.cohort * total_bytes(prepared.weights),
     )

@@ -2,16 +2,17 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from covey.core import ClientId, Update
+from covey.core import DELTA, ClientId, Sum, Update
 from covey.core.tally import Tally
 from covey.core.timing import stage
-from covey.core.update import fault
+from covey.core.types import in_order
+from covey.core.update import EMPTY, fault
 from covey.engine.worker import BlockResult
 from covey.errors import RunError, listed
 from covey.runs.client_states import ClientStates
@@ -20,6 +21,8 @@ logger = logging.getLogger("covey")
 
 _PATIENCE = 5
 """Rounds in a row without progress before the run is ended, or the user warned."""
+_MOST_SKIPPED = 25
+"""Dropouts may cause a few in a row by chance."""
 _REPEATS = 3
 
 
@@ -28,67 +31,106 @@ class Intake:
 
     def __init__(self, round: int, states: ClientStates, device: torch.device) -> None:
         self.round, self._states, self._device = round, states, device
-        self.accepted = 0
+        self._accepted: list[ClientId] = []
+        self.skipped: str | None = None
         self.rejected: dict[str, list[ClientId]] = defaultdict(list)
         self.errors: list[str] = []
         self.notes: set[str] = set()
         self.worker_seconds: dict[str, float] = defaultdict(float)
         self._metrics, self._bytes = Tally(), 0
 
-    def screened(self, results: Iterable[BlockResult]) -> Iterator[Update]:
+    def received(self, results: Iterable[BlockResult]) -> Iterator[Update]:
         for result in results:
             self.notes.update(result.notes)
             for name, seconds in result.seconds.items():
                 self.worker_seconds[name] += seconds
-            for update in (own.to(self._device) for own in result.updates):
-                self._bytes += update.nbytes
-                if update.error:
-                    self.errors.append(update.error)
-                elif why := fault(update):
-                    self.rejected[why] += update.clients
-                else:
-                    self._accept(update, result)
-                    yield update
+            with stage("checkpoint"):
+                for client, state in result.states.items():
+                    self._states.stage(client, self.round, state)
+            yield from (update.to(self._device) for update in result.updates)
 
-    def figures(self) -> dict[str, Any]:
+    def screened(self, updates: Iterable[Update]) -> Iterator[Update]:
+        for update in updates:
+            self._bytes += update.nbytes
+            if update.error:
+                self.errors.append(update.error)
+            elif why := fault(update):
+                self.rejected[why] += update.clients
+                self._states.withdraw(update.clients)
+            else:
+                self._accepted += update.clients
+                self._metrics.merge(update.metrics)
+                yield update
+
+    def faulty(self) -> int:
+        """How many updates were rejected. An empty client sent none, and must not weaken a defence."""
+        return sum(len(clients) for why, clients in self.rejected.items() if why != EMPTY)
+
+    def skip(self, why: str) -> None:
+        self.skipped = why
+        self._states.withdraw(self._accepted)
+
+    @property
+    def accepted(self) -> int:
+        return len(self._accepted)
+
+    def figures(self, shares: Mapping[ClientId, float] | None = None) -> dict[str, Any]:
+        """With a rule's shares, they say whom it kept."""
         means, counts = self._metrics.means(), {why: len(clients) for why, clients in self.rejected.items()}
-        return {
-            "clients": self.accepted + sum(counts.values()),
-            "rejected": sum(counts.values()),
-            **({"rejections": counts} if counts else {}),
-            **({"failed": len(self.errors)} if self.errors else {}),
-            "train_loss": means.pop("loss", None),
-            **{f"client_{name}": mean for name, mean in means.items()},
-            "bytes_up": self._bytes,
-        }
-
-    def _accept(self, update: Update, result: BlockResult) -> None:
-        with stage("checkpoint"):
-            for client in filter(result.states.__contains__, update.clients):
-                self._states.stage(client, self.round, result.states[client])
-        self.accepted += len(update.clients)
-        self._metrics.merge(update.metrics)
+        figures: dict[str, Any] = {"clients": self.accepted + sum(counts.values()), "rejected": sum(counts.values())}
+        if counts:
+            figures["rejections"] = counts
+            figures["rejected_clients"] = in_order(chain.from_iterable(self.rejected.values()))
+        if self.errors:
+            figures["failed"] = len(self.errors)
+        if self.skipped:
+            figures["skipped"] = self.skipped
+        elif shares is not None:
+            figures["kept"] = in_order(client for client in self._accepted if shares.get(client))
+            figures["discarded"] = in_order(client for client in self._accepted if not shares.get(client))
+        figures["train_loss"] = means.pop("loss", None)
+        return figures | {f"client_{name}": mean for name, mean in means.items()} | {"bytes_up": self._bytes}
 
 
 class Health:
     """Tells the user of rounds that go wrong, without saying the same thing in every round."""
 
-    def __init__(self) -> None:
+    def __init__(self, under_attack: bool) -> None:
+        self._under_attack = under_attack
         self._said: Counter[str] = Counter()
-        self._empty_rounds = self._still_rounds = 0
+        self._empty_rounds = self._skipped_rounds = self._still_rounds = 0
 
-    def review(self, intake: Intake, gradient: Tensor | None) -> None:
+    def review(self, intake: Intake, total: Sum) -> None:
         for note in sorted(intake.notes):
             self._say(intake.round, note, note, times=1)
         for error in intake.errors:
-            self._say(intake.round, "skipped", f"skipped a client. {error}")
+            self._say(intake.round, "failed", f"skipped a client. {error}")
         for why, clients in intake.rejected.items():
             self._say(intake.round, why, f"rejected {listed('client', clients)} ({why}).")
 
+        if not intake.accepted:
+            self._nothing_accepted(intake)
+        elif intake.skipped:
+            self._empty_rounds, self._skipped_rounds = 0, self._skipped_rounds + 1
+            self._say(intake.round, "skipped", f"{intake.skipped}, so the round is skipped.")
+            if self._skipped_rounds == _MOST_SKIPPED:
+                raise RunError(
+                    f"{_MOST_SKIPPED} rounds in a row were skipped, up to round {intake.round}: {intake.skipped}. "
+                    "Raise the cohort, or ask less of the aggregator."
+                )
+        else:
+            self._empty_rounds = self._skipped_rounds = 0
+            self._still_rounds = 0 if total.tensors[DELTA].any() else self._still_rounds + 1
+            if self._still_rounds == _PATIENCE:
+                logger.warning(
+                    "The update has been zero for %d rounds, so nothing is being learnt. "
+                    "Check that the client rule changes the model and that the loss depends on it.",
+                    _PATIENCE,
+                )
+
+    def _nothing_accepted(self, intake: Intake) -> None:
         reasons = ", ".join([*intake.rejected, *["clients raised errors"] * bool(intake.errors)])
-        if gradient is not None:
-            self._empty_rounds, self._still_rounds = 0, 0 if gradient.any() else self._still_rounds + 1
-        elif not reasons:  # a matter of chance, which a later round may not share
+        if not reasons:  # a matter of chance, which a later round may not share
             self._say(intake.round, "silent", "no client answered, so the model is unchanged.")
         elif self._empty_rounds + 1 < _PATIENCE:
             self._empty_rounds += 1
@@ -96,13 +138,9 @@ class Health:
         else:
             raise RunError(
                 f"Every update was rejected in {_PATIENCE} rounds in a row, up to round {intake.round} ({reasons}). "
-                "Lower the learning rates, and check the data for NaN and for empty clients."
-            )
-        if gradient is not None and self._still_rounds == _PATIENCE:
-            logger.warning(
-                "The update has been zero for %d rounds, so nothing is being learnt. "
-                "Check that the client rule changes the model and that the loss depends on it.",
-                _PATIENCE,
+                + "The attack may have made the model diverge, which is a defeat of the aggregator. "
+                * self._under_attack
+                + "Lower the learning rates, and check the data for NaN and for empty clients."
             )
 
     def _say(self, round: int, topic: str, message: str, times: int = _REPEATS) -> None:

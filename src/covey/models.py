@@ -11,7 +11,7 @@ from covey.core import Architecture
 from covey.core.part import Count
 from covey.errors import SettingsError
 
-__all__ = ["CNN", "MLP"]
+__all__ = ["CNN", "MLP", "ZenoCNN"]
 
 
 class _Sequential(Architecture):
@@ -61,15 +61,44 @@ class CNN(_Sequential):
     dropout: bool = True
 
     def _layers(self, shape: tuple[int, ...], outputs: int) -> list[nn.Module]:
-        if len(shape) != 3 or min(shape[1:]) < 6:
-            raise SettingsError(
-                f"CNN takes images of shape (channels, height, width), 6x6 or larger, but the examples are {shape}. "
-                "Reshape them, or use MLP."
-            )
-        channels, height, width = shape
+        channels, height, width = _image_shape(self, shape, least=6)
         layers = [
             *(nn.Conv2d(channels, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
             *(nn.Dropout(0.25), nn.Flatten(), nn.Linear(64 * (height // 2 - 2) * (width // 2 - 2), 128), nn.ReLU()),
             *(nn.Dropout(0.5), nn.Linear(128, outputs)),
         ]
         return [layer for layer in layers if self.dropout or not isinstance(layer, nn.Dropout)]
+
+
+class ZenoCNN(_Sequential):
+    """Blocks of 64 and 128 channels, then dense layers of 128 and `outputs`: 1,310,922 parameters for CIFAR-10.
+
+    A block is twice a padded 3x3 convolution, ReLU and BatchNorm, then 2x2 max-pooling. Dropout of 0.25 follows each
+    block and the first dense layer. It is the model of Xie, Koyejo and Gupta, Zeno, 2019, with its Xavier weights.
+    """
+
+    kind: ClassVar[str] = "zeno-cnn"
+
+    def _layers(self, shape: tuple[int, ...], outputs: int) -> list[nn.Module]:
+        channels, height, width = _image_shape(self, shape, least=4)
+        layers: list[nn.Module] = []
+        for before, after in pairwise([channels, 64, 128]):
+            for inputs in (before, after):
+                layers += [nn.Conv2d(inputs, after, 3, padding=1), nn.ReLU(), nn.BatchNorm2d(after)]
+            layers += [nn.MaxPool2d(2), nn.Dropout(0.25)]
+        layers += [nn.Flatten(), nn.Linear(128 * (height // 4) * (width // 4), 128), nn.ReLU()]
+        layers += [nn.Dropout(0.25), nn.Linear(128, outputs)]
+        for layer in layers:
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
+        return layers
+
+
+def _image_shape(model: Architecture, shape: tuple[int, ...], least: int) -> tuple[int, ...]:
+    if len(shape) != 3 or min(shape[1:]) < least:
+        raise SettingsError(
+            f"{type(model).__name__} takes images of shape (channels, height, width), {least}x{least} or larger, "
+            f"but the examples are {shape}. Reshape them, or use MLP."
+        )
+    return shape

@@ -2,7 +2,9 @@
 
 import math
 
-from covey.core import Role, Weights
+from covey.aggregate import MatrixRule, TrustingRule
+from covey.core import Collusion, Role, Weights
+from covey.core.matrix import SLAB_VALUES
 from covey.core.tree import total_bytes
 from covey.engine.job import Job
 from covey.engine.plan import EnginePlan
@@ -15,6 +17,7 @@ from covey.runtime.usage import Usage
 _WINDOW_BYTES = 50 * 10**6
 """A full shuffle window, as it is read and as it is held."""
 _BYTES_PER_PICKLED_BYTE = 4
+_BYTES_PER_PAIR = 48
 
 
 def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohort: int) -> Needs:
@@ -29,20 +32,45 @@ def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohor
         activations = at_once * (each + activations // 2)
     rows_held = min(at_once * min(largest, data._grain().window), largest + at_once * float(data.sizes.mean()))
     pickled, buffers = _sent(job)
-    kept = 4 * layout.size(Role.LOCAL) * block
+    kept = (4 * layout.size(Role.LOCAL) + 2 * model * bool(job.rule.worker_momentum)) * block
     return Needs(
         cohort=cohort,
         blocks=math.ceil(cohort / plan.block),
         resident=int(Usage().sample([])["memory_mb"] * 1e6),
-        # The weights, the sum, the mean and the parts' states, each old and new; for a rule, every update twice.
-        server=(5 if job.merge else 5 + 2 * cohort) * model + 2 * total_bytes(server.init(weights).parts),
+        # The weights, the sum, the mean and the parts' states, each old and new.
+        server=5 * model + 2 * total_bytes(server.init(weights).parts) + _for_rules(job, weights, server, cohort),
+        matrices=matrices(job, server) * cohort * weights.trained.nbytes,
         # The weights, the module, its gradients, an update and a sum.
         worker=5 * model + total_bytes(job.blueprint.fixed) + activations,
         reading=int(_WINDOW_BYTES * rows_held / data._grain().window),
         objects=_BYTES_PER_PICKLED_BYTE * pickled,
-        result=(1 if job.merge else block) * model + kept,
+        result=(1 if job.merges_early else block) * model + kept,
         shared=buffers,
     )
+
+
+def matrices(job: Job, server: Server) -> int:
+    """How many matrices of a round's updates there are that may go to disk."""
+    return sum(part.tiled for part in _collectors(job, server))
+
+
+def _collectors(job: Job, server: Server) -> list[MatrixRule | Collusion]:
+    rule, attack = server.aggregator, job.attack
+    return [
+        *([rule] if isinstance(rule, MatrixRule) and not rule.linear else []),
+        *([attack] if isinstance(attack, Collusion) and attack.reads_honest and job.attackers else []),
+    ]
+
+
+def _for_rules(job: Job, weights: Weights, server: Server, cohort: int) -> int:
+    """What the rule and the attack must have in memory, wherever the updates lie."""
+    rule, matrix, parts = server.aggregator, cohort * weights.trained.nbytes, _collectors(job, server)
+    total = sum(3 * min(matrix, SLAB_VALUES * weights.trained.itemsize) if own.tiled else 2 * matrix for own in parts)
+    if isinstance(rule, MatrixRule) and not rule.linear:
+        total += 3 * cohort * weights.buffers.nbytes + _BYTES_PER_PAIR * cohort**2 * rule.is_pairwise
+    elif not isinstance(rule, MatrixRule) and not rule.linear:  # it may keep whatever it reads
+        total += 2 * matrix
+    return total + (4 * total_bytes(weights) + total_bytes(job.blueprint.fixed)) * isinstance(rule, TrustingRule)
 
 
 def _sent(job: Job) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from typing import Any
 from covey.core import Record, Weights
 from covey.core.part import Count
 from covey.core.types import Split
+from covey.data import FederatedData
 from covey.engine.evaluation import Evaluation, shards, summarize
 from covey.engine.job import Job
 from covey.engine.plan import EngineName, EnginePlan, plan_engine
@@ -53,6 +54,7 @@ class Prepared:
     job: Job
     weights: Weights
     server: Server
+    trusted: FederatedData | None
     evaluation: Evaluation
     evaluated: tuple[Split, ...]
     first_loss: float | None

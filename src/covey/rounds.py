@@ -1,16 +1,33 @@
 """The one round. It never asks which algorithm, engine or executor it has."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from covey.core import BUFFERS, DELTA, Aggregator, ClientId, Key, Sampler, ServerContext, ServerOptimizer, Weights
+from covey.adversary import Adversary
+from covey.core import (
+    BUFFERS,
+    DELTA,
+    Aggregator,
+    ClientId,
+    Key,
+    Sampler,
+    ServerContext,
+    ServerOptimizer,
+    Skip,
+    Sum,
+    Update,
+    Weights,
+)
+from covey.core.rows import Room
 from covey.core.timing import stage, staged
 from covey.core.tree import total_bytes
 from covey.core.update import is_finite
 from covey.data import FederatedData
 from covey.engine.job import Job
 from covey.engine.plan import EnginePlan
+from covey.engine.trust import Trust, TrustInRound
 from covey.engine.worker import Block
 from covey.errors import RunError
 from covey.intake import Health, Intake
@@ -41,6 +58,20 @@ class Server:
         rate = self.sampler.dropout
         return [client for client in cohort if not rate or key.fold("dropout", round, client).uniform() >= rate]
 
+    def step(self, before: ServerState, updates: Iterator[Update], context: ServerContext) -> tuple[ServerState, Sum]:
+        """The next state, and the aggregate that led to it."""
+        parts = dict(before.parts)
+        if (first := next(updates, None)) is None:
+            raise Skip("no update was accepted")
+        total, parts["aggregator"] = self.aggregator.aggregate(chain([first], updates), parts["aggregator"], context)
+        mean = total.mean()
+        trained, parts["optimizer"] = self.optimizer.step(mean[DELTA], parts["optimizer"], context)
+        if not is_finite(trained):
+            raise RunError(
+                f"In round {context.round} the server's step was not finite. Check the aggregator, or lower server.lr."
+            )
+        return ServerState(context.round, Weights(trained, context.layout.representable(mean[BUFFERS])), parts), total
+
 
 @dataclass(frozen=True)
 class Rounds:
@@ -50,39 +81,47 @@ class Rounds:
     executor: Executor
     states: ClientStates
     profile: Profile
-    health: Health = field(default_factory=Health)
+    trust: Trust | None
+    room: Room
+    health: Health
 
     def play(self, before: ServerState) -> tuple[ServerState, dict[str, Any]]:
         """The state after the next round, and that round's figures. Clients' new states are staged, not committed."""
-        server, data, layout = self.server, self.job.population, self.job.blueprint.layout
-        round, weights, parts = before.round + 1, before.weights, dict(before.parts)
-        context = ServerContext(round, self.job.key.fold("server", round), layout, weights.trained)
-
+        server, job, data, round, weights = self.server, self.job, self.job.population, before.round + 1, before.weights
         with stage("data"):
-            cohort = server.cohort(data, self.job.key, round)
-            present = server.answering(cohort, self.job.key, round)
+            cohort = server.cohort(data, job.key, round)
+            present = server.answering(cohort, job.key, round)
             data.prefetch(present)
             groups = self.plan.blocks(present, [data.size(client) for client in present])
-        blocks = (Block(round, {client: self.states.get(client) for client in group}) for group in groups)
         intake = Intake(round, self.states, weights.trained.device)
-        updates = intake.screened(staged("waiting", self.executor.map(weights, staged("data", blocks))))
+        context = self._context(before, len(present), intake)
+        adversary = Adversary(job.attack, job.attackers, server.aggregator, before.parts["aggregator"], context)
 
-        gradient = None
-        if (first := next(updates, None)) is not None:
-            total, parts["aggregator"] = server.aggregator.aggregate(
-                chain([first], updates), parts["aggregator"], context
-            )
-            mean = total.mean()
-            gradient = mean[DELTA]
-            trained, parts["optimizer"] = server.optimizer.step(gradient, parts["optimizer"], context)
-            if not is_finite(trained):
-                raise RunError(
-                    f"In round {round} the server's step was not finite. Check the aggregator, or lower server.lr."
-                )
-            weights = Weights(trained, layout.representable(mean[BUFFERS]))
+        blocks = (Block(round, {client: self.states.get(client) for client in group}) for group in groups)
+        results = staged("waiting", self.executor.map(weights, staged("data", blocks)))
+        updates = intake.screened(adversary.intercept(intake.received(results)))
+        try:
+            after, total = server.step(before, updates, context)
+        except Skip as why:
+            after, total = ServerState(round, weights, before.parts), Sum(shares={})
+            intake.skip(str(why))
 
-        self.health.review(intake, gradient)
+        self.health.review(intake, total)
         self.profile.add_round(intake.worker_seconds, self.executor.workers)
-        figures = intake.figures() | {"bytes_down": len(cohort) * total_bytes(weights)}
+        figures = intake.figures(None if server.aggregator.linear else total.shares) | adversary.figures(total.shares)
         dropped = {"dropped": len(cohort) - len(present)} if server.sampler.dropout else {}
-        return ServerState(round, weights, parts), figures | dropped
+        return after, figures | {"bytes_down": len(cohort) * total_bytes(weights)} | dropped
+
+    def _context(self, before: ServerState, cohort: int, intake: Intake) -> ServerContext:
+        round = before.round + 1
+        return ServerContext(
+            round,
+            self.job.key.fold("server", round),
+            self.job.blueprint.layout,
+            before.weights.trained,
+            rate=self.server.optimizer.rate(round),
+            cohort=cohort,
+            screened=intake.faulty,
+            trusted=TrustInRound(self.trust, round, before.weights) if self.trust else None,
+            room=self.room,
+        )

@@ -15,13 +15,17 @@ from typing import Any, Self
 
 from covey.core import Record
 from covey.core.part import Count, NonNegative
+from covey.core.rows import Room
 from covey.engine.blame import needing_memory
 from covey.engine.device import computing_on
 from covey.engine.plan import EnginePlan
 from covey.engine.trial import first_readable
+from covey.engine.trust import Trust
 from covey.engine.witness import witnesses
 from covey.engine.worker import Block, Worker
 from covey.errors import SettingsError, StorageError
+from covey.intake import Health
+from covey.needs import matrices
 from covey.preparation import Execution, Prepared
 from covey.progress import Reporter, evaluated_figures, reporting
 from covey.rounds import Rounds
@@ -85,9 +89,11 @@ class Training:
             held.callback(executor.close)
             self._stalls = Stalls(execution.faults.stall, executor.activity)
             held.enter_context(self._stalls.running())
-            self._rounds = Rounds(
-                self._prepared.server, self._prepared.job, plan, executor, self._states, self._profile
-            )
+            server, job, trusted = self._prepared.server, self._prepared.job, self._prepared.trusted
+            trust = Trust(job, trusted, plan, resources.server_device) if trusted else None
+            room = Room(resources.matrix_bytes // max(1, matrices(job, server)), self._options.out)
+            health = Health(under_attack=bool(job.attackers))
+            self._rounds = Rounds(server, job, plan, executor, self._states, self._profile, trust, room, health)
             self._is_started = False
             # An iterator may still be open when Python exits, which would then wait for the workers for ever.
             atexit.register(self.__exit__, None, None, None)
@@ -124,7 +130,7 @@ class Training:
         )
         while self._state.round < total:
             state, record = self._play()
-            if state.round % self._prepared.evaluation.every == 0 or state.round == total:
+            if self._prepared.evaluation.is_due(state.round) or state.round == total:
                 record |= self._evaluate(state)
             with self._interrupts.deferred(), self._profile.server.running("checkpoint"):
                 self._log.append(record)
@@ -189,7 +195,7 @@ class Training:
     def _open(self, folder: RunFolder) -> tuple[EnginePlan, ResourcePlan]:
         """Resume what the folder holds, or begin in it. Nothing is deleted before every check has passed."""
         prepared, execution = self._prepared, self._options.execution
-        identity = Identity.of(prepared.settings, prepared.job, prepared.weights, prepared.first_loss)
+        identity = Identity.of(prepared.settings, prepared.job, prepared.weights, prepared.first_loss, prepared.trusted)
         recorded = None if self._options.overwrite else folder.resumable()
         if recorded:
             if changes := identity.changes(recorded):

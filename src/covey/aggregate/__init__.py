@@ -1,6 +1,34 @@
 """Aggregators: how a round's updates become one."""
 
-from covey.aggregate.matrix import Custom, MatrixRule
+from covey.aggregate.before import ARC, NNM, Bucketing, Clipping
+from covey.aggregate.centers import CenteredClipping, GeometricMedian
+from covey.aggregate.coordinates import MeanAroundMedian, Median, TrimmedMean
+from covey.aggregate.custom import Custom
+from covey.aggregate.krum import Bulyan, Krum, MultiKrum
 from covey.aggregate.mean import Mean
+from covey.aggregate.rule import MatrixRule, Verdict
+from covey.aggregate.stage import Preaggregator
+from covey.aggregate.trusting import FLTrust, TrustingRule, Zeno
 
-__all__ = ["Custom", "MatrixRule", "Mean"]
+__all__ = [
+    "ARC",
+    "NNM",
+    "Bucketing",
+    "Bulyan",
+    "CenteredClipping",
+    "Clipping",
+    "Custom",
+    "FLTrust",
+    "GeometricMedian",
+    "Krum",
+    "MatrixRule",
+    "Mean",
+    "MeanAroundMedian",
+    "Median",
+    "MultiKrum",
+    "Preaggregator",
+    "TrimmedMean",
+    "TrustingRule",
+    "Verdict",
+    "Zeno",
+]

@@ -1,23 +1,38 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
+import numpy as np
 from torch import Tensor
 
-from covey.core import Aggregator, ServerContext, State, Sum, Update
+from covey.aggregate.rule import MatrixRule, Verdict
+from covey.core import ClientId, Matrix, ServerContext, State, Sum, Update
 
 
-class Mean(Aggregator):
-    """sum(w_i * u_i) / sum(w_i), where w_i is client i's number of examples (McMahan et al., 2017)."""
+class Mean(MatrixRule):
+    """sum(w_i * u_i) / sum(w_i), where w_i is client i's number of examples (McMahan et al., 2017).
+
+    It folds the updates as they come. With anything `before` it, it is a robust rule like the others, and unweighted.
+    """
 
     kind: ClassVar[str] = "mean"
-    linear: ClassVar[bool] = True
+
+    @property
+    def linear(self) -> bool:
+        return not self.before
 
     def aggregate(self, updates: Iterable[Update], state: State, context: ServerContext) -> tuple[Sum, State]:
-        total = Sum()
+        if self.before:
+            return super().aggregate(updates, state, context)
+        total, shares = Sum(), dict[ClientId, float]()
         for update in updates:
             total.add(update)
-        return total, state
+            shares |= dict.fromkeys(update.clients, update.weight / len(update.clients))
+        return Sum(total.tensors, total.weight, shares), state
 
-    def __call__(self, matrix: Tensor) -> Tensor:
-        """The mean of the rows of an (n, d) tensor."""
-        return matrix.mean(0)
+    def preview(self, matrix: Matrix, weights: Sequence[float], state: State, context: ServerContext) -> Tensor:
+        if self.before:
+            return super().preview(matrix, weights, state, context)
+        return matrix.weighted_sum(np.divide(weights, sum(weights)))
+
+    def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:
+        return Verdict.mean_of(updates, range(len(updates)))

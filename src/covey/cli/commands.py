@@ -10,30 +10,31 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import covey
-from covey.cli import data
+from covey.cli import data, paper
+from covey.cli.options import (
+    Autocast,
+    Block,
+    Device,
+    Engine,
+    File,
+    Memory,
+    Out,
+    Overwrite,
+    Ray,
+    Rounds,
+    Set,
+    Threads,
+    Workers,
+    as_settings,
+    how,
+)
 
 if TYPE_CHECKING:
     from covey.config import ExperimentFile
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(data.app, name="data")
-
-File = Annotated[Path, typer.Argument(metavar="FILE", help="An experiment file (TOML).", show_default=False)]
-Out = Annotated[str | None, typer.Option(metavar="DIR", help="The run folder. Without one, nothing is saved.")]
-Set = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as client.lr=0.1. Repeatable."),
-]
-Rounds = Annotated[int | None, typer.Option(help="The total of rounds, in place of the file's.")]
-Engine = Annotated[str | None, typer.Option(metavar="NAME", help="auto, sequential or stacked.")]
-Block = Annotated[int | None, typer.Option(help="The most clients in one unit of work.")]
-Workers = Annotated[int | None, typer.Option(help="Worker processes. With 1, clients run in this process.")]
-Threads = Annotated[int | None, typer.Option(help="The total of compute threads.")]
-Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The memory for the whole run, such as 4GB.")]
-Device = Annotated[str | None, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:all or cuda:0,cuda:2.")]
-Autocast = Annotated[bool, typer.Option("--autocast", help="Run the forward pass in bfloat16.")]
-Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run clients on Ray: local, auto or HOST:PORT.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Discard the run in DIR and start afresh.")]
+app.add_typer(paper.app, name="paper")
 
 
 def _show_version(asked: bool) -> None:
@@ -56,7 +57,7 @@ def demo(out: Out = None) -> None:
     """A short offline run on real handwritten digits."""
     path = Path(__file__).with_name("demo.toml")
     file = covey.load(path)
-    print(f"FedAvg on handwritten digits, from {path}\n\n{file.experiment.explain(**_how(file))}\n", flush=True)
+    print(f"FedAvg on handwritten digits, from {path}\n\n{file.experiment.explain(**how(file))}\n", flush=True)
     _train(file, out)
 
 
@@ -84,11 +85,11 @@ def run(
     profile: Annotated[bool, typer.Option("--profile", help="At the end, show where a round's time went.")] = False,
 ) -> None:
     """Run an experiment, or resume or extend the one in DIR."""
-    flags = _flags("", engine=engine, block=block, rounds=rounds, centralized=centralized)
-    flags += _flags(
+    flags = as_settings("", engine=engine, block=block, rounds=rounds, centralized=centralized)
+    flags += as_settings(
         "resources.", workers=workers, threads=threads, memory=memory, device=device, autocast=autocast, ray=ray
     )
-    flags += _flags("faults.", on_error=on_error, timeout=timeout)
+    flags += as_settings("faults.", on_error=on_error, timeout=timeout)
     loaded = covey.load(file, [*(settings or ()), *flags])
     done = _train(loaded, out, overwrite=overwrite, checkpoint_seconds=checkpoint_seconds)
     if profile:
@@ -109,12 +110,12 @@ def explain(
     ray: Ray = None,
 ) -> None:
     """Show the engine, blocks, workers, threads, memory and bytes, without training."""
-    flags = _flags("", engine=engine, block=block)
-    flags += _flags(
+    flags = as_settings("", engine=engine, block=block)
+    flags += as_settings(
         "resources.", workers=workers, threads=threads, memory=memory, device=device, autocast=autocast, ray=ray
     )
     loaded = covey.load(file, [*(settings or ()), *flags])
-    print(loaded.experiment.explain(**_how(loaded)))
+    print(loaded.experiment.explain(**how(loaded)))
 
 
 @app.command()
@@ -132,7 +133,7 @@ def evaluate(
     """Show a saved model's metrics."""
     from covey.config import load_recorded
 
-    settings = [*(settings or ()), *_flags("resources.", threads=threads, device=device)]
+    settings = [*(settings or ()), *as_settings("resources.", threads=threads, device=device)]
     loaded = covey.load(file, settings) if file else load_recorded(folder, settings)
     figures = loaded.experiment.evaluate(folder, on=split, resources=loaded.resources)  # type: ignore[arg-type]  # checked there
     if as_json:
@@ -141,22 +142,12 @@ def evaluate(
         _print_figures(figures)
 
 
-def _flags(table: str, **flags: object) -> list[str]:
-    """The flags that were given, as `--set` would give them."""
-    given = {name: value for name, value in flags.items() if value is not None and value is not False}
-    return [f"{table}{name}={json.dumps(value, ensure_ascii=False)}" for name, value in given.items()]
-
-
-def _how(file: "ExperimentFile") -> dict[str, Any]:
-    return {"engine": file.engine, "block": file.block, "resources": file.resources, "faults": file.faults}
-
-
 def _train(file: "ExperimentFile", out: str | None, **options: Any) -> "covey.Run":
     from covey.progress import evaluated_figures
 
     if file.rounds is None:
         raise covey.SettingsError("How many rounds? Put rounds = 100 at the top of the file, or pass --rounds.")
-    done = file.experiment.run(file.rounds, out, **_how(file), **options)
+    done = file.experiment.run(file.rounds, out, **how(file), **options)
     saved = (
         f"The model is {done.folder / 'model.safetensors'}"
         if done.folder

@@ -27,7 +27,7 @@ class Gradient(ClientRule):
         return Descent(lr=1.0)
 
     def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
-        return Gradient(), max(1, round(cohort * min(self.batch_size or mean_size, mean_size)))
+        return self.replace(batch_size=None), max(1, round(cohort * min(self.batch_size or mean_size, mean_size)))
 
     def check(self, layout: Layout) -> None:
         for slot in layout[Role.LOCAL]:

@@ -56,7 +56,7 @@ class ExperimentFile:
 def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> ExperimentFile:
     """Read an experiment file. Each override is `key.path=value`, as for `--set`."""
     file = Path(path).expanduser()
-    return _build(override(read_table(file), overrides), file.resolve().parent, str(file))
+    return from_table(override(read_table(file), overrides), file.resolve().parent, str(file))
 
 
 def load_recorded(out: Path, overrides: Iterable[str] = ()) -> ExperimentFile:
@@ -71,11 +71,12 @@ def load_recorded(out: Path, overrides: Iterable[str] = ()) -> ExperimentFile:
         )
     # It may be read on another machine than the one that ran it.
     table = manifest["file"]["table"] | {"resources": {"autocast": manifest["execution"].get("autocast", False)}}
-    return _build(override(table, overrides), Path(manifest["file"]["folder"]), str(out))
+    return from_table(override(table, overrides), Path(manifest["file"]["folder"]), str(out))
 
 
 @limited_threads(1)
-def _build(table: Table, folder: Path, name: str) -> ExperimentFile:
+def from_table(table: Table, folder: Path, name: str) -> ExperimentFile:
+    """Its paths are relative to `folder`, and messages call it `name`."""
     _import_from(folder)
     with _located(name):
         for key in sorted(table.keys() - _KEYS):

@@ -1,15 +1,15 @@
 """A table with a `kind` becomes a part: a built-in one by name, or the user's own by `module:attribute`."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from covey import aggregate, client, data, models, optim, sample
-from covey.core import Aggregator, Architecture, ClientRule, Part, Sampler, ServerOptimizer
+from covey import aggregate, attack, client, data, models, optim, sample
+from covey.core import Aggregator, Architecture, Attack, ClientRule, Part, Sampler, ServerOptimizer
 from covey.core.references import bind, resolve
 from covey.errors import SettingsError, suggest
 
@@ -21,6 +21,8 @@ class Family:
     module: ModuleType
     protocol: type[Part]
     from_function: Callable[[Any, dict[str, Any]], Any] | None = None
+    nested: Mapping[str, "Family"] = field(default_factory=dict)
+    """Its settings that hold a list of parts."""
 
     @property
     def kinds(self) -> dict[str, type[Part]]:
@@ -34,6 +36,12 @@ class Family:
         kind, settings = table["kind"], {name: value for name, value in table.items() if name != "kind"}
         if ":" not in kind and kind not in self.kinds:
             raise SettingsError(f"There is no kind {kind!r}. {suggest(kind, self.kinds)}")
+        for name in self.nested.keys() & settings.keys():
+            tables = settings[name] if isinstance(settings[name], list) else [settings[name]]
+            try:
+                settings[name] = [self.nested[name].build(own) for own in tables]
+            except SettingsError as error:
+                raise SettingsError(f"In {name}: {error}") from None
         found = resolve(kind) if ":" in kind else self.kinds[kind]
         if _is_subclass(found, self.protocol):
             return found(**settings)
@@ -56,11 +64,15 @@ def _model(function: Any, settings: dict[str, Any]) -> Any:
     return function if isinstance(function, nn.Module) and not settings else bind(function, settings)
 
 
+PREAGGREGATORS = Family(aggregate, aggregate.Preaggregator)
 PARTS = {
     "model": Family(models, Architecture, _model),
     "sampler": Family(sample, Sampler),
     "client": Family(client, ClientRule, functools.partial(_custom, client.Custom, 3)),
-    "aggregator": Family(aggregate, Aggregator, functools.partial(_custom, aggregate.Custom, 1)),
+    "aggregator": Family(
+        aggregate, Aggregator, functools.partial(_custom, aggregate.Custom, 1), {"before": PREAGGREGATORS}
+    ),
+    "attack": Family(attack, Attack, functools.partial(_custom, attack.Custom, 1)),
     "server": Family(optim, ServerOptimizer),
 }
 PARTITIONERS = Family(data, data.Partitioner)

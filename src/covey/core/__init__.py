@@ -1,10 +1,12 @@
 """What every layer shares, and the protocols that a part of your own implements."""
 
+from covey.core.attack import Attack, Collusion, PoisonContext, View
 from covey.core.client import ClientContext, ClientRule, Descent, Outcome, Schedule
 from covey.core.layout import Layout, Role, Slot, Weights
+from covey.core.matrix import Matrix
 from covey.core.part import Part, Record
 from covey.core.randomness import Key
-from covey.core.server import Aggregator, Architecture, Sampler, ServerContext, ServerOptimizer
+from covey.core.server import Aggregator, Architecture, Sampler, ServerContext, ServerOptimizer, Skip, Trusted
 from covey.core.types import Batch, ClientId, State
 from covey.core.update import BUFFERS, DELTA, Sum, Update
 
@@ -13,24 +15,31 @@ __all__ = [
     "DELTA",
     "Aggregator",
     "Architecture",
+    "Attack",
     "Batch",
     "ClientContext",
     "ClientId",
     "ClientRule",
+    "Collusion",
     "Descent",
     "Key",
     "Layout",
+    "Matrix",
     "Outcome",
     "Part",
+    "PoisonContext",
     "Record",
     "Role",
     "Sampler",
     "Schedule",
     "ServerContext",
     "ServerOptimizer",
+    "Skip",
     "Slot",
     "State",
     "Sum",
+    "Trusted",
     "Update",
+    "View",
     "Weights",
 ]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.core.layout import Layout
-from covey.core.part import Part
+from covey.core.part import Fraction, Part
 from covey.core.randomness import Key
 from covey.core.types import Batch, ClientId, Loss, State
 from covey.errors import SettingsError
@@ -100,6 +100,10 @@ class ClientRule(Part):
 
     uses_loss: ClassVar[bool] = True
     """Whether it passes batches through the model and the experiment's loss, so that they can be tried beforehand."""
+
+    worker_momentum: Fraction = 0.0
+    """Each client keeps m <- beta * m + (1 - beta) * update, from zero, and sends m. Less noise leaves an attacker less
+    room to hide (Karimireddy, He and Jaggi, Learning from History for Byzantine Robust Optimization, 2021)."""
 
     @property
     @abstractmethod

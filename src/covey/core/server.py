@@ -1,17 +1,33 @@
 """The protocols of the parts that run on the server."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, Self
 
 from torch import Tensor, nn
 
 from covey.core.layout import Layout
+from covey.core.matrix import Matrix
 from covey.core.part import Fraction, Part
 from covey.core.randomness import Key
+from covey.core.rows import Room
 from covey.core.types import State
-from covey.core.update import Sum, Update
+from covey.core.update import BUFFERS, DELTA, Sum, Update
+
+
+class Skip(Exception):
+    """An aggregator cannot serve this round, so the model stays as it is. The message says why."""
+
+
+class Trusted(Protocol):
+    """The server's own data, at the round's weights. Using it changes nothing in the model."""
+
+    def loss(self, batch_size: int, key: Key) -> Callable[[Tensor], float]:
+        """The loss on one random batch, in evaluation mode, as a function of the trained vector."""
+
+    def update(self, state: State) -> tuple[Tensor, State]:
+        """What an honest client with this data would send, and would keep for its next round."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +38,14 @@ class ServerContext:
     layout: Layout
     parameters: Tensor
     """The trained vector that this round's clients started from. Never change it in place."""
+    rate: float = 1.0
+    """The server optimiser's learning rate in this round."""
+    cohort: int | None = None
+    """The most updates that can come, if that is known."""
+    screened: Callable[[], int] = int
+    """How many updates screening has rejected so far. An empty client sends none."""
+    trusted: Trusted | None = None
+    room: Room = field(default_factory=Room)
 
 
 class Stateful(Part):
@@ -48,12 +72,24 @@ class Sampler(Part):
 class Aggregator(Stateful):
     """Reduces a stream of screened updates to a sum and its weight."""
 
-    linear: ClassVar[bool] = False
-    """Whether the result depends only on the weighted sum, so that a block may add up its clients first."""
+    @property
+    def linear(self) -> bool:
+        """Whether the result depends only on the weighted sum, so that a block may add up its clients first."""
+        return False
 
     @abstractmethod
     def aggregate(self, updates: Iterable[Update], state: State, context: ServerContext) -> tuple[Sum, State]:
-        """Read all of `updates`, of which there is at least one."""
+        """Read all of `updates`, of which there is at least one. It may then raise `Skip`."""
+
+    def objection(self, updates: int) -> str | None:
+        """Why it cannot work on so many updates, if it cannot."""
+        return None
+
+    def preview(self, matrix: Matrix, weights: Sequence[float], state: State, context: ServerContext) -> Tensor:
+        """The pseudo-gradient that these rows would give. An optimised attack asks for it."""
+        tensors = ({DELTA: matrix.row(at), BUFFERS: context.parameters[:0]} for at in range(len(matrix)))
+        updates = (Update((at,), weights[at], own) for at, own in enumerate(tensors))
+        return self.aggregate(updates, state, context)[0].mean()[DELTA]
 
 
 class ServerOptimizer(Stateful):
@@ -62,6 +98,10 @@ class ServerOptimizer(Stateful):
     @abstractmethod
     def step(self, gradient: Tensor, state: State, context: ServerContext) -> tuple[Tensor, State]:
         """The new trained vector and state. No argument is changed in place."""
+
+    def rate(self, round: int) -> float:
+        """The learning rate in that round, by which Zeno tries an update. By default it is the setting `lr`."""
+        return float(getattr(self, "lr", 1.0))
 
 
 class Architecture(Part):

@@ -1,6 +1,6 @@
 """Names for the plain values that pass between layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
@@ -16,3 +16,8 @@ State: TypeAlias = dict[str, Any]
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 Metric: TypeAlias = Callable[[Any, Any], Any]
+
+
+def in_order(clients: Iterable[ClientId]) -> list[ClientId]:
+    """Numbers first, then texts."""
+    return sorted(clients, key=lambda client: (isinstance(client, str), client))

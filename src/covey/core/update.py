@@ -17,6 +17,8 @@ DELTA = "delta"
 BUFFERS = "buffers"
 """The values of the averaged buffers. The server assigns them."""
 
+EMPTY = "no examples"
+
 
 @dataclass(frozen=True, slots=True)
 class Update:
@@ -50,7 +52,7 @@ def is_finite(vector: Tensor, scale: float = 1.0) -> bool:
 def fault(update: Update) -> str | None:
     """Why screening rejects this update, if it does."""
     if update.weight == 0:
-        return "no examples"
+        return EMPTY
     if not 0 < update.weight < math.inf:
         return "weight not positive and finite"
     return None if all(map(is_finite, update.tensors.values())) else "values not finite"
@@ -58,10 +60,12 @@ def fault(update: Update) -> str | None:
 
 @dataclass(slots=True)
 class Sum:
-    """Weighted sums of updates' tensors, and their total weight. Its memory does not grow with the updates."""
+    """Weighted sums of updates' tensors, and their total weight. Its tensors do not grow with the updates."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     weight: float = 0.0
+    shares: dict[ClientId, float] | None = None
+    """How much of the weight each client had, if the aggregator can tell."""
 
     def add(self, update: Update) -> None:
         for name, tensor in update.tensors.items():

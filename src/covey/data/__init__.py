@@ -7,12 +7,13 @@ from covey.data.named import digits, fashion_mnist, mnist
 from covey.data.opening import open_data as open
 from covey.data.opening import write
 from covey.data.partitioned import partition
-from covey.data.partitioners import IID, Dirichlet, LogNormal, Partitioner, Shards
+from covey.data.partitioners import IID, Dealt, Dirichlet, LogNormal, Partitioner, Shards
 from covey.data.supervised import Supervised
 from covey.data.views import hold_out
 
 __all__ = [
     "IID",
+    "Dealt",
     "Dirichlet",
     "FederatedData",
     "LogNormal",

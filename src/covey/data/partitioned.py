@@ -94,6 +94,14 @@ class _Partitioned(View):
             self if source is self._source and own == self._seed else _Partitioned(source, self._how, self._labels, own)
         )
 
+    def in_round(self, round: int) -> FederatedData:
+        hands = self._how.hands(int(self._source._ends[-1]), max(round, 1), Key(self._seed).fold("hands"))
+        if hands is None:
+            return self
+        view = self._over(self._source)
+        view._assignment = hands.ravel(), np.arange(len(hands) + 1) * hands.shape[1]
+        return view
+
     def describe(self) -> dict[str, Any]:
         return self._source.describe() | {"partition": describe(self._how)}
 

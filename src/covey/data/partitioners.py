@@ -1,5 +1,6 @@
 """Ways to deal a dataset's examples to simulated clients."""
 
+import functools
 from abc import abstractmethod
 from typing import ClassVar, TypeAlias
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from covey.core import Part
+from covey.core import Key, Part
 from covey.core.part import Count, Natural, NonNegative, Positive
 from covey.errors import SettingsError
 
@@ -24,6 +25,10 @@ class Partitioner(Part):
     @abstractmethod
     def assign(self, classes: Integers, rng: Generator) -> Integers:
         """Each example's client, given each example's class (all 0 unless `by_class`)."""
+
+    def hands(self, examples: int, round: int, key: Key) -> Integers | None:
+        """If clients train on other examples in each round: one row of them for each client."""
+        return None
 
     def _least_each(self) -> int:
         return 1
@@ -43,6 +48,30 @@ class IID(Partitioner):
 
     def assign(self, classes: Integers, rng: Generator) -> Integers:
         return rng.permutation(len(classes)) % self.clients
+
+
+class Dealt(IID):
+    """Nobody owns data, as in a data centre: in each round the clients in turn get the next batch of one shared pool.
+
+    With `shuffle` the pool has a new order for each pass. The examples that fill no last batch sit that pass out.
+    """
+
+    kind: ClassVar[str] = "dealt"
+    batch_size: Count
+    shuffle: bool = True
+
+    def _least_each(self) -> int:
+        return self.batch_size
+
+    def hands(self, examples: int, round: int, key: Key) -> Integers:
+        turns = (divmod((round - 1) * self.clients + own, examples // self.batch_size) for own in range(self.clients))
+        starts = ((key.fold(done) if self.shuffle else None, batch * self.batch_size) for done, batch in turns)
+        return np.stack([_order(examples, own)[start : start + self.batch_size] for own, start in starts])
+
+
+@functools.lru_cache(maxsize=2)
+def _order(examples: int, key: Key | None) -> Integers:
+    return key.rng().permutation(examples) if key else np.arange(examples)
 
 
 class LogNormal(Partitioner):

@@ -43,6 +43,10 @@ class View(FederatedData):
         source = self._source.seeded(seed)
         return self if source is self._source else self._over(source)
 
+    def in_round(self, round: int) -> FederatedData:
+        source = self._source.in_round(round)
+        return self if source is self._source else self._over(source)
+
     def describe(self) -> dict[str, Any]:
         return self._source.describe()
 
@@ -188,6 +192,13 @@ class _Share(View):
         shuffled = self._key.fold(client).rng().permutation(self._source.size(client))
         own = (shuffled if self._is_held else shuffled[::-1])[: self.size(client)]
         return self._source.read(client, np.sort(own)[rows], key)
+
+    def in_round(self, round: int) -> FederatedData:
+        if self._source.in_round(round) is not self._source:
+            raise SettingsError(
+                "Dealt clients own no examples to hold out. Hold them out first, and then deal the rest."
+            )
+        return self
 
     def describe(self) -> dict[str, Any]:
         return self._source.describe() | {"held" if self._is_held else "without": self._fraction}

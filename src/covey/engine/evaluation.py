@@ -33,6 +33,8 @@ class Evaluation(Record):
     """When the model is evaluated, and on what. The last round is always evaluated."""
 
     every: Count = 10
+    at: tuple[Count, ...] = ()
+    """Further rounds."""
     examples: Count | None = None
     """A cap for each split. The examples are drawn once, uniformly from the pooled split."""
     batch_size: Count = 128
@@ -40,6 +42,9 @@ class Evaluation(Record):
     """By default, those of validation and test that the experiment has."""
     per_client: bool = False
     """Also report `<split>_<metric>_client_mean`, `_p10`, `_p50` and `_p90`, in which every client counts the same."""
+
+    def is_due(self, round: int) -> bool:
+        return round % self.every == 0 or round in self.at
 
 
 def accuracy(output: Tensor, target: Tensor, ignored: int = IGNORED) -> Tensor:

@@ -1,10 +1,9 @@
 """All that a worker needs to know of an experiment. It is sent once."""
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 
-from covey.core import ClientId, ClientRule, Key, Schedule, State
+from covey.core import Attack, Batch, ClientId, ClientRule, Key, PoisonContext, Schedule, State
 from covey.core.types import Loss, Metric, Split
 from covey.data import FederatedData
 from covey.engine.blueprint import Blueprint
@@ -24,6 +23,15 @@ class Job:
     key: Key
     merge: bool
     """Whether all that follows the clients is linear, so that a block may return their weighted mean."""
+    attack: Attack | None = None
+    attackers: Set[ClientId] = frozenset()
+    classes: int | None = None
+    """The model's number of outputs, if it is a classifier."""
+
+    @property
+    def merges_early(self) -> bool:
+        """Whether the engine may add clients up without ever forming their updates."""
+        return self.merge and not self.rule.worker_momentum
 
     def trainee(
         self,
@@ -35,5 +43,15 @@ class Job:
     ) -> Trainee:
         data, key = self.population.in_round(round), self.key.fold("client", round, client)
         size, schedule = data.size(client), schedule or self.rule.schedule
-        batches = functools.partial(Batches, data, client, schedule, key, objective.prepare)
+
+        def batches() -> Batches:
+            return Batches(data, client, schedule, key, self._preparer(client, key, objective))
+
         return Trainee(client, round, size, key, schedule.lengths(size), batches, state)
+
+    def _preparer(self, client: ClientId, key: Key, objective: Objective) -> Callable[[Batch], Batch]:
+        attack = self.attack
+        if attack is None or client not in self.attackers:
+            return objective.prepare
+        context = PoisonContext(key.fold("poison").generator(), self.classes, objective.ignored)
+        return lambda batch: attack.poison(*objective.prepare(batch), context)

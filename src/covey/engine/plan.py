@@ -11,6 +11,7 @@ import torch
 
 from covey.core import ClientId, Role, Weights
 from covey.core.randomness import forked_globals
+from covey.core.tree import total_bytes
 from covey.engine.job import Job
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
@@ -28,6 +29,8 @@ _FREE_COPIES = 100_000
 """Past this many unfactored values per client, moving them costs more than stacking saves."""
 _FREE_ACTIVATIONS = 250_000
 """Past this many activations in a client's batch, its arithmetic dwarfs the overhead that stacking shares."""
+_BLOCK_BYTES = 2**26
+"""About the most that a block's updates may take, where each is formed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +75,7 @@ def plan_engine(
             reason = "each block has a single client"
         elif engine != "sequential":
             try:
-                found, stacks_channels_last = _first_stackable(layouts, weights, pair, job.merge)
+                found, stacks_channels_last = _first_stackable(layouts, weights, pair, job.merges_early)
             except Unstackable as obstacle:
                 if engine == "stacked":
                     raise SettingsError(
@@ -90,6 +93,8 @@ def plan_engine(
             example_bytes = found.example_bytes if found else activation_bytes(plain, weights, pair[0])
     # At least four blocks where the cohort allows, so that there is something to share out.
     usual = min(25, max(2, math.ceil(cohort / 4))) if found else min(4, max(1, cohort // 8))
+    if not job.merges_early:
+        usual = min(usual, max(1, _BLOCK_BYTES // total_bytes(weights)))
     return EnginePlan(block or usual, reason, found, channels_last, example_bytes)
 
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import ClientId, Key, Weights
+from covey.core import ClientId, Key, PoisonContext, Weights
 from covey.core.randomness import forked_globals
 from covey.core.references import users_traceback
 from covey.core.tree import leaves, outline
@@ -30,7 +30,7 @@ logger = logging.getLogger("covey")
 _KEY = Key(0).fold("preflight")
 
 
-def first_batch(split: Split, data: FederatedData) -> tuple[Any, Any]:
+def first_batch(split: str, data: FederatedData) -> tuple[Any, Any]:
     """A few examples of the largest client."""
     if not data.sizes.any():
         raise DataError(f"The {split} data has no examples.")
@@ -43,19 +43,21 @@ def first_batch(split: Split, data: FederatedData) -> tuple[Any, Any]:
 
 
 @torch.no_grad()
-def preflight(job: Job, weights: Weights, evaluated: Sequence[Split]) -> tuple[Job, float | None]:
-    """The job with accuracy among its metrics if the model is a classifier, and the loss of the training batch."""
+def preflight(
+    job: Job, weights: Weights, evaluated: Sequence[Split], trusted: FederatedData | None
+) -> tuple[Job, float | None]:
+    """The job with what it needs to know if the model is a classifier, and the loss of the training batch."""
     replica, objective = Replica(job.blueprint), Objective(job.loss, job.blueprint.layout)
 
-    def outputs(split: Split) -> tuple[Any, Any, float]:
-        inputs, targets = objective.prepare(first_batch(split, job.splits[split]))
+    def outputs(split: str, data: FederatedData) -> tuple[Any, Any, float]:
+        inputs, targets = objective.prepare(first_batch(split, data))
         with _explained(f"The model cannot take the {split} inputs, {outline(inputs)}. Check their shape and type."):
             output = objective.forward(replica.module, inputs)
         with _explained(f"The loss cannot take the model's output and the {split} targets."):
             return output, targets, objective.loss(output, targets).item()
 
     def training_loss() -> float:
-        output, targets, value = outputs("train")
+        output, targets, value = outputs("train", job.splits["train"])
         with torch.enable_grad():
             reaches_outside = objective.loss(output, targets).requires_grad and not any(
                 own.requires_grad for own in leaves(output) if isinstance(own, Tensor)
@@ -71,8 +73,18 @@ def preflight(job: Job, weights: Weights, evaluated: Sequence[Split]) -> tuple[J
         replica.reset(weights)
         first_loss = training_loss() if job.rule.uses_loss else None
         replica.module.eval()
+        if job.attack and job.attackers:
+            with suppress(DataError):  # a training function may call the model in a way of its own
+                output, targets, _ = outputs("train", job.splits["train"])
+                job = replace(job, classes=output.shape[1] if _are_class_scores(output, targets) else None)
+            context = PoisonContext(_KEY.generator(), job.classes, objective.ignored)
+            with _explained("The attack cannot take the training data."):
+                assert job.attack
+                job.attack.poison(*objective.prepare(first_batch("train", job.splits["train"])), context)
+        if trusted:
+            outputs("trusted", trusted)
         for split in evaluated:
-            output, targets, _ = outputs(split)
+            output, targets, _ = outputs(split, job.splits[split])
             if _are_class_scores(output, targets):
                 job = replace(
                     job, metrics={"accuracy": functools.partial(accuracy, ignored=objective.ignored), **job.metrics}

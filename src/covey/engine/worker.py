@@ -2,12 +2,12 @@
 
 import platform
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from covey.core import ClientId, State, Update, Weights
+from covey.core import DELTA, ClientId, State, Update, Weights
 from covey.core.randomness import forked_globals
 from covey.core.timing import Stopwatch, stage, staged
 from covey.core.tree import to_device
@@ -87,13 +87,29 @@ class Worker:
             engine = Stacked(
                 Bench(self._replica, self._objective, job.rule.descent), self._plan.survey, self._sequential
             )
-            updates = engine.train(trainees, weights, job.merge, result.notes.append)
+            updates = engine.train(trainees, weights, job.merges_early, result.notes.append)
         else:
             updates = self._one_by_one(trainees, weights, result.states)
         with stage("encoding"):
             updates = staged("training", updates)
-            result.updates = merged(updates) if job.merge and len(trainees) > 1 else list(updates)
+            if job.rule.worker_momentum:
+                updates = (self._with_momentum(update, block, result.states) for update in updates)
+            if job.merge and len(trainees) > 1:
+                result.updates = merged(updates)
+            else:  # a rule breaks ties by order, which must not depend on the engine
+                places = {client: place for place, client in enumerate(block.clients)}
+                result.updates = sorted(updates, key=lambda update: places[update.clients[0]])
         return result
+
+    def _with_momentum(self, update: Update, block: Block, states: dict[ClientId, State]) -> Update:
+        if not update.tensors:
+            return update
+        [client], beta = update.clients, self._job.rule.worker_momentum
+        momentum = update.tensors[DELTA] * (1 - beta)
+        if (earlier := (block.clients[client] or {}).get("momentum")) is not None:
+            momentum.add_(earlier.to(self._device), alpha=beta)
+        states.setdefault(client, {})["momentum"] = momentum
+        return replace(update, tensors={**update.tensors, DELTA: momentum})
 
     def _one_by_one(self, trainees: list[Trainee], weights: Weights, states: dict[ClientId, State]) -> Iterator[Update]:
         for trainee in trainees:

@@ -50,13 +50,14 @@ class ClientStates:
             self._write(digest, round, tensors)
         self._staged[digest] = round
 
+    def withdraw(self, clients: Iterable[ClientId]) -> None:
+        """What these clients staged in this round will not count."""
+        for digest in self._staged.keys() & map(_digest, clients):
+            self._forget(digest, self._staged.pop(digest), is_checkpointed=False)
+
     def commit(self) -> None:
         for digest in self._staged.keys() & self._versions.keys():
-            replaced = digest, self._versions[digest]
-            if replaced in self._held:
-                self.held_bytes -= _footprint(self._held.pop(replaced))
-            elif digest in self._unsynced:  # no checkpoint names it
-                self._path(*replaced).unlink()
+            self._forget(digest, self._versions[digest], is_checkpointed=digest not in self._unsynced)
         self._unsynced |= self._staged.keys()
         self._versions |= self._staged
         self._staged = {}
@@ -87,6 +88,12 @@ class ClientStates:
         for path in self._folder.glob("*-*.safetensors"):
             if path.name not in names:
                 path.unlink()
+
+    def _forget(self, digest: bytes, round: int, is_checkpointed: bool) -> None:
+        if (digest, round) in self._held:
+            self.held_bytes -= _footprint(self._held.pop((digest, round)))
+        elif not is_checkpointed:
+            self._path(digest, round).unlink()
 
     def _write(self, digest: bytes, round: int, tensors: dict[str, Tensor]) -> None:
         with writing(path := self._path(digest, round)):

@@ -15,13 +15,14 @@ from covey.data import FederatedData
 from covey.engine.job import Job
 from covey.engine.witness import witnesses
 
-_MAY_CHANGE = {"evaluation.every"}
+_MAY_CHANGE = {"evaluation.every", "evaluation.at"}
 _FINGERPRINTS = {
     "shapes": "the model's tensors have other names, shapes or roles",
     "weights": "the model's initial weights differ",
     "train": "the training data differs",
     "validation": "the validation data differs",
     "test": "the test data differs",
+    "trusted": "the trusted data differs",
     "first_loss": "the model or the loss computes something else",
 }
 
@@ -34,12 +35,20 @@ class Identity:
     fingerprints: Mapping[str, Any]
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], job: Job, weights: Weights, first_loss: float | None) -> "Identity":
+    def of(
+        cls,
+        settings: Mapping[str, Any],
+        job: Job,
+        weights: Weights,
+        first_loss: float | None,
+        trusted: FederatedData | None,
+    ) -> "Identity":
         slots = job.blueprint.layout.slots
         fingerprints: dict[str, Any] = {
             "shapes": checksum([f"{slot.names}{slot.role}{slot.shape}{slot.dtype}" for slot in slots]),
             "weights": checksum([weights, job.blueprint.fixed]),
             **{str(split): _fingerprint(data) for split, data in job.splits.items()},
+            **({"trusted": _fingerprint(trusted)} if trusted else {}),
             "first_loss": describe(first_loss),
         }
         return cls(settings, fingerprints)

@@ -28,6 +28,8 @@ class Needs:
     resident: int
     """What this process holds already."""
     server: int
+    matrices: int = 0
+    """On top of that, a round's updates, which go to disk if there is no room for them."""
     worker: int
     """On its device: the model, its gradients and its activations."""
     reading: int
@@ -56,6 +58,10 @@ class ResourcePlan:
     """For the clients' states. The rest are on disk."""
     cache_bytes: int
     """For each worker process to keep of freed memory and compiled kernels."""
+    matrix_bytes: int
+    """For a round's updates, on the server's device."""
+    spilled: int
+    """The bytes of updates that go to disk in a round, for want of that."""
     warnings: tuple[str, ...]
     advice: str | None
     """Why cores would idle, and the setting that would use them."""
@@ -123,7 +129,9 @@ class _Planner:
         if misfit := self._misfit(workers, limit):
             raise SettingsError(misfit)
         memory = self._memory(workers)
-        spare = max(0, budget - memory)
+        spare, on_gpu = max(0, budget - memory), self.server_device != "cpu"
+        room = (self.machine.gpus[self.server_device] - self._on_gpu(0, workers) if on_gpu else spare) // 2
+        spilled = self.needs.matrices * (self.needs.matrices > room)
         return ResourcePlan(
             devices=tuple(self.devices[index % len(self.devices)] for index in range(workers)),
             server_device=self.server_device,
@@ -132,9 +140,11 @@ class _Planner:
             ray=self.asked.ray,
             cores=self.machine.cores,
             budget=budget,
-            memory=memory,
+            memory=memory + (self.needs.matrices - spilled) * (not on_gpu),
             state_bytes=spare // 4 if self.asked.memory else min(spare // 4, _USUAL_STATE_BYTES),
             cache_bytes=_MOST_CACHE_BYTES if self.is_remote else min(spare // 4 // workers, _MOST_CACHE_BYTES),
+            matrix_bytes=room,
+            spilled=spilled,
             warnings=tuple(self._warnings(workers, wanted, budget)),
             advice=self._advice(workers, wanted),
         )
@@ -167,6 +177,10 @@ class _Planner:
         total += needs.shared + _RAY_BYTES * (self.asked.ray == "local")
         return total + workers * (3 * needs.result + each * (not self.is_remote))
 
+    def _on_gpu(self, index: int, workers: int) -> int:
+        each = self.needs.worker + self.needs.result + _GPU_CONTEXT_BYTES * (not self.in_process(workers))
+        return len(range(index, workers, len(self.devices))) * each + self.needs.server * (index == 0)
+
     def _misfit(self, workers: int, budget: int) -> str | None:
         """Why so many workers do not fit, if they do not."""
         mend = "use fewer workers" if workers > 1 else "lower the batch size or the block"
@@ -176,9 +190,7 @@ class _Planner:
                 return f"{subject} {decimal(memory)}, but memory is {decimal(budget)}. Raise memory, or {mend}."
             return f"{subject} {decimal(memory)}, but this machine grants {decimal(budget)}. Get more, or {mend}."
         for index, device in enumerate(() if self.on_cpu or self.asked.ray else self.devices[:workers]):
-            each = self.needs.worker + self.needs.result + _GPU_CONTEXT_BYTES * (not self.in_process(workers))
-            needed = len(range(index, workers, len(self.devices))) * each + self.needs.server * (index == 0)
-            if needed > (free := self.machine.gpus[device]):
+            if (needed := self._on_gpu(index, workers)) > (free := self.machine.gpus[device]):
                 return (
                     f"{subject} {decimal(needed)} on {device}, which has {decimal(free)} free. "
                     f"Choose another device, or {mend}."

@@ -1,0 +1,112 @@
+"""The robust rules beside Flower's, on one thread each; a median larger than memory; and Zeno's accuracy."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+
+import covey
+from benchmarks.process import ROOT, supervise
+from covey import aggregate
+from covey.kernels import extension
+from covey.runtime.threads import limited_threads
+from covey.runtime.variables import thread_variables
+
+WORKLOADS = Path(__file__).parent / "workloads"
+VALUES, REPEATS = 1_310_922, 5
+
+
+def speed(options: Namespace, scratch: Path) -> Iterator[dict[str, Any]]:
+    """Covey's time is that of the public call, with its check for values that are not finite."""
+    command = [options.peers, "-m", "benchmarks.contenders.flower_rules"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        subprocess.Popen(command, cwd=ROOT, env=os.environ | thread_variables(1), **pipes) as flower,
+        limited_threads(1),
+    ):
+        for updates in (20, 100):
+            matrix, f = torch.randn(updates, VALUES, generator=torch.Generator().manual_seed(0)), updates // 5
+            np.save(scratch / "matrix.npy", matrix.numpy())
+            for rule in (aggregate.Median(), aggregate.TrimmedMean(f=f), aggregate.Krum(f=f)):
+                pairs = []
+                for _ in range(REPEATS):
+                    request = [str(scratch / "matrix.npy"), rule.kind, f, str(scratch / "result.npy")]
+                    print(json.dumps(request), file=flower.stdin, flush=True)
+                    theirs = float(flower.stdout.readline())
+                    began = time.perf_counter()
+                    found = rule(matrix)
+                    pairs.append((time.perf_counter() - began, theirs))
+                yield {
+                    "updates": updates,
+                    "rule": rule.kind,
+                    "covey_ms": round(1000 * median(ours for ours, _ in pairs), 1),
+                    "flower_ms": round(1000 * median(theirs for _, theirs in pairs), 1),
+                    "speed": round(median(theirs / ours for ours, theirs in pairs), 1),
+                    "largest_difference": float(np.abs(found.numpy() - np.load(scratch / "result.npy")).max()),
+                    "compiled": extension.serves(matrix),
+                }
+
+
+def large(options: Namespace, scratch: Path) -> Iterator[dict[str, Any]]:
+    """Real rounds of 100 clients and 25 million parameters, which make 10 GB of updates, with `--memory 2GB`."""
+    command = [
+        sys.executable,
+        "-m",
+        "covey",
+        "run",
+        str(WORKLOADS / "large-median.toml"),
+        "--out",
+        str(scratch / "run"),
+    ]
+    finished = supervise([*command, "--memory", "2GB", "--device", "cpu"], scratch / "log", timeout=1800)
+    history = covey.History(scratch / "run/metrics.jsonl")
+    yield {"peak_mb": round(finished.peak_bytes / 1e6), "round_seconds": [round(own["seconds"], 1) for own in history]}
+
+
+def zeno(options: Namespace, scratch: Path) -> Iterator[dict[str, Any]]:
+    """Test accuracy over three seeds, with 12 of 20 workers faulty."""
+    for rule in ("zeno", "mean", "median"):
+        for attack in ("bit-flip", "label-flip", "none"):
+            faults = ["attack=none"] if attack == "none" else [f"attack.kind={attack}", "attack.count=12"]
+            found = [_accuracy(options.zeno, f"seed={seed}", f"aggregator.kind={rule}", *faults) for seed in range(3)]
+            yield {"rule": rule, "attack": attack, "accuracies": found}
+
+
+def _accuracy(path: Path, *settings: str) -> float | str:
+    file = covey.load(path, settings)
+    try:
+        run = file.experiment.run(file.rounds, resources=covey.Resources(workers=1), progress=False)
+    except covey.RunError:
+        return "diverged"
+    return run.metrics["test_accuracy"]
+
+
+CHECKS = {own.__name__: own for own in (speed, large, zeno)}
+
+
+def main() -> None:
+    parser = ArgumentParser(prog="python -m benchmarks.rules", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(CHECKS)} (default: all)")
+    parser.add_argument("--peers", default=ROOT / ".venv-peers/bin/python", help="the Python that has Flower")
+    parser.add_argument("--zeno", type=Path, default=WORKLOADS / "zeno.toml", metavar="FILE")
+    options = parser.parse_args()
+    for name in set(options.names) - CHECKS.keys():
+        parser.error(f"unknown name {name!r}")
+    for name in options.names or CHECKS:
+        with TemporaryDirectory(prefix="covey-benchmark-") as scratch:
+            for figures in CHECKS[name](options, Path(scratch)):
+                print(json.dumps({"check": name, **figures}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

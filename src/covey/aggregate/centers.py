@@ -1,0 +1,64 @@
+"""Rules that move towards a centre, on which no update can pull harder than another."""
+
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.aggregate.before import shrinkage
+from covey.aggregate.rule import MatrixRule, Verdict
+from covey.core import Matrix, ServerContext, State
+from covey.core.matrix import Floats
+from covey.core.part import Count, Positive
+
+
+class GeometricMedian(MatrixRule):
+    """The z with the least sum of |x_i - z|, by Weiszfeld's z <- sum(w_i x_i) / sum(w_i), with w_i = 1 / |x_i - z|.
+
+    Pillutla, Kakade and Harchaoui, Robust Aggregation for Federated Learning, 2022. The steps are taken on the Gram
+    matrix, so they cost nothing that grows with the model. They end once z moves by less than `precision` times its
+    median distance from the updates, so the result follows any shift or scaling of them.
+    """
+
+    kind: ClassVar[str] = "geometric-median"
+    pairwise: ClassVar[bool] = True
+    precision: Positive = 1e-7
+    iterations: Count = 1000
+
+    def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:
+        gram = updates.gram
+        # Starting from the plain mean, a far outlier would take hundreds of steps to shake off.
+        shares = self._closeness(np.median(np.sqrt(updates.squared_distances), axis=1))
+        for _ in range(self.iterations):
+            distances = np.sqrt(np.maximum(gram.diagonal() - 2 * (gram @ shares) + shares @ gram @ shares, 0))
+            before, shares = shares, self._closeness(distances)
+            if (shares - before) @ gram @ (shares - before) <= (self.precision * np.median(distances)) ** 2:
+                break
+        return Verdict(updates.weighted_sum(shares), shares)
+
+    def _closeness(self, distances: Floats) -> Floats:
+        floor = self.precision * np.median(distances)
+        weights: Floats = 1 / np.maximum(distances, floor) if floor else 1.0 * (distances == 0)  # a majority agrees
+        return weights / float(weights.sum())
+
+
+class CenteredClipping(MatrixRule):
+    """v <- v + mean((x_i - v) * min(1, radius / |x_i - v|)), `iterations` times, from the last round's v or from zero.
+
+    Karimireddy, He and Jaggi, Learning from History for Byzantine Robust Optimization, 2021.
+    """
+
+    kind: ClassVar[str] = "centered-clipping"
+    radius: Positive
+    iterations: Count = 1
+
+    def init(self, parameters: Tensor) -> State:
+        return {"center": torch.zeros_like(parameters)}
+
+    def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:
+        center = state["center"]
+        for _ in range(self.iterations):
+            pulls = shrinkage(updates.distances_to(center), self.radius) / len(updates)
+            center = updates.weighted_sum(pulls).add_(center, alpha=float(1 - pulls.sum()))
+        return Verdict(center, np.full(len(updates), 1 / len(updates)), {"center": center})

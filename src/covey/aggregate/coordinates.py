@@ -1,0 +1,74 @@
+"""Rules that treat each coordinate by itself."""
+
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from covey.aggregate.rule import MatrixRule, Verdict
+from covey.core import Matrix, ServerContext, State
+from covey.core.matrix import Floats
+from covey.core.part import Natural
+from covey.kernels import selection
+
+
+class Median(MatrixRule):
+    """Each coordinate's median; for an even n, the mean of the two middle values.
+
+    Yin et al., Byzantine-Robust Distributed Learning: Towards Optimal Statistical Rates, 2018.
+    """
+
+    kind: ClassVar[str] = "median"
+
+    def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:
+        return _middle(updates, dropped=(len(updates) - 1) // 2)
+
+
+class TrimmedMean(MatrixRule):
+    """Each coordinate's mean without its f lowest and f highest values (Yin et al., 2018)."""
+
+    kind: ClassVar[str] = "trimmed-mean"
+    f: Natural
+
+    def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:
+        return _middle(updates, dropped=self.f)
+
+
+class MeanAroundMedian(MatrixRule):
+    """Each coordinate's mean of the n - f values nearest its median.
+
+    Xie, Koyejo and Gupta, Generalized Byzantine-tolerant SGD, 2018.
+    """
+
+    kind: ClassVar[str] = "mean-around-median"
+    f: Natural
+
+    def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:
+        return Verdict(*around_median(updates, kept=len(updates) - self.f))
+
+
+def around_median(updates: Matrix, kept: int) -> tuple[Tensor, Floats]:
+    sample = updates.sample()
+    shares = _shares((sample - selection.median(sample)).abs(), 0, kept)
+    return updates.columnwise(lambda tile: selection.mean_around_median(tile, kept)), shares
+
+
+def _middle(updates: Matrix, dropped: int) -> Verdict:
+    kept = len(updates) - 2 * dropped
+    shares = _shares(updates.sample(), dropped, dropped + kept)
+    return Verdict(updates.columnwise(lambda tile: selection.mean_of_middle(tile, kept)), shares)
+
+
+def _shares(sample: Tensor, first: int, stop: int) -> Floats:
+    """How often each row has one of these ranks in a column. Equal values split theirs, unless all are equal."""
+    values = sample.cpu().numpy()
+    ranked = np.sort(values, axis=0)
+    low, high, differ = ranked[first], ranked[stop - 1], ranked[0] < ranked[-1]
+    if not differ.any():
+        return np.full(len(values), 1 / len(values))
+    counts = ((low < values) & (values < high)).astype(np.float64)
+    for edge, is_new in ((low, True), (high, high > low)):
+        equal = values == edge
+        counts += equal * (is_new * (ranked[first:stop] == edge).sum(0) / equal.sum(0))
+    shares: Floats = counts @ differ / ((stop - first) * differ.sum())
+    return shares

@@ -1,0 +1,101 @@
+"""What all rules share that see a round's updates at once: screening's toll on f, the stages in front, the buffers."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from pydantic import InstanceOf
+from torch import Tensor, nn
+
+from covey.aggregate.stage import Preaggregator, Stage, plain_matrix
+from covey.core import BUFFERS, DELTA, Aggregator, Key, Layout, Matrix, ServerContext, Skip, State, Sum, Update
+from covey.core.matrix import Floats
+from covey.core.part import OneOrSeveral
+from covey.core.rows import Collector, Room
+from covey.errors import SettingsError
+from covey.kernels.selection import median
+
+
+@dataclass(frozen=True)
+class Verdict:
+    vector: Tensor
+    shares: Floats | None = None
+    """How much of a say each row had, if the rule can tell. None at all means that the row was discarded."""
+    state: State = field(default_factory=dict)
+
+    @classmethod
+    def mean_of(cls, updates: Matrix, chosen: ArrayLike) -> "Verdict":
+        shares = np.bincount(chosen, minlength=len(updates)) / np.size(chosen)
+        return cls(updates.weighted_sum(shares), shares)
+
+
+class MatrixRule(Stage, Aggregator):
+    """A function of the (n, d) matrix of updates. It ignores claimed weights; buffers take their coordinate median."""
+
+    tiled: ClassVar[bool] = True
+    """Whether it does without `Matrix.dense`, so that the updates may lie on disk."""
+    before: Annotated[tuple[InstanceOf[Preaggregator], ...], OneOrSeveral] = ()
+
+    @abstractmethod
+    def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:
+        """The rule itself. The rows are finite, and there are at least `least` of them."""
+
+    def aggregate(self, updates: Iterable[Update], state: State, context: ServerContext) -> tuple[Sum, State]:
+        capacity = context.cohort or len(updates := list(updates))
+        clients, buffers = [], []
+        with Collector(capacity, context.room if self.tiled else Room()) as collector:
+            for update in updates:
+                collector.append(update.tensors[DELTA])
+                clients.append(update.clients[0])
+                buffers.append(update.tensors[BUFFERS])
+            verdict = self._judge(Matrix(collector.rows()), state, context)
+        shares = None if verdict.shares is None else dict(zip(clients, verdict.shares.tolist(), strict=True))
+        return Sum({DELTA: verdict.vector, BUFFERS: median(torch.stack(buffers))}, 1.0, shares), verdict.state
+
+    def preview(self, matrix: Matrix, weights: Sequence[float], state: State, context: ServerContext) -> Tensor:
+        return self._judge(matrix, state, context).vector
+
+    def __call__(self, matrix: Any, *, seed: int = 0) -> Tensor:
+        """The rule on a plain (n, d) tensor. Rows that are not finite are dropped, and count against f."""
+        values, screened, dtype = plain_matrix(matrix)
+        origin = values.new_zeros(()).expand(values.shape[1])
+        context = ServerContext(1, Key(seed), Layout(nn.ParameterList([origin])), origin, screened=lambda: screened)
+        try:
+            return self._judge(Matrix(values), self.init(origin), context).vector.to(dtype)
+        except Skip as why:
+            raise SettingsError(f"{why}.") from None
+
+    @property
+    def is_pairwise(self) -> bool:
+        return self.pairwise or bool(self.before)
+
+    def after_screening(self, screened: int) -> Self:
+        before = tuple(stage.after_screening(screened) for stage in self.before)
+        return super().after_screening(screened).model_copy(update={"before": before})
+
+    def objection(self, updates: int) -> str | None:
+        for stage in self.before:
+            if why := stage.shortfall(updates):
+                return why
+            updates = stage.outputs(updates)
+        why = self.shortfall(updates)
+        return why and why + " after the stages before it" * bool(self.before)
+
+    def _judge(self, matrix: Matrix, state: State, context: ServerContext) -> Verdict:
+        rule, mixings = self.after_screening(context.screened()), []
+        if why := rule.objection(len(matrix)):
+            raise Skip(why)
+        for index, stage in enumerate(rule.before):
+            mixings.append(stage.mixing(matrix, context.key.fold("before", index)))
+            matrix = matrix.mixed(mixings[-1])
+        verdict = rule.combine(matrix, state, context)
+        if (shares := verdict.shares) is None:
+            return verdict
+        for mixing in reversed(mixings):  # clipping shortens a row, and leaves it its say
+            totals = mixing.sum(1)
+            shares = shares / np.where(totals, totals, np.inf) @ mixing
+        return replace(verdict, shares=shares / (shares.sum() or 1))

@@ -1,0 +1,114 @@
+"""Attacks in which all faulty clients send one vector. Below, mu and sigma are the honest mean and deviation."""
+
+import functools
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import StrictInt, StrictStr
+from torch import Tensor
+
+from covey.core import ClientId, Collusion, View
+from covey.core.part import Function, Positive
+
+
+class BitFlip(Collusion):
+    """The first attacker's own update, negated (Xie, Koyejo and Gupta, 2019). Despite the name, no bit is picked."""
+
+    kind: ClassVar[str] = "bit-flip"
+
+    @property
+    def reads_honest(self) -> bool:
+        return False
+
+    def forge(self, view: View) -> Tensor:
+        return -view.own
+
+
+class SignFlip(Collusion):
+    """-mu (Allen-Zhu et al., Byzantine-Resilient Non-Convex Stochastic Gradient Descent, 2021)."""
+
+    kind: ClassVar[str] = "sign-flip"
+
+    def forge(self, view: View) -> Tensor:
+        return -view.honest.mean()
+
+
+class Mimic(Collusion):
+    """A copy of one honest client's update, which skews a rule towards that client when the data is uneven.
+
+    Karimireddy, He and Jaggi, Byzantine-Robust Learning on Heterogeneous Datasets via Bucketing, 2022.
+    """
+
+    kind: ClassVar[str] = "mimic"
+    victim: StrictInt | StrictStr | None = None
+    """By default, and in a round without an honest update of that client, the largest honest one."""
+
+    @property
+    def named_clients(self) -> Sequence[ClientId]:
+        return [*super().named_clients, *([] if self.victim is None else [self.victim])]
+
+    def forge(self, view: View) -> Tensor:
+        return view.honest.row(view.clients.index(self.victim) if self.victim in view.clients else 0)
+
+
+class _Tunable(Collusion):
+    strength: Positive
+    optimize: bool = False
+    """Choose the strength in each round that takes the aggregate furthest from mu, in 20 runs of the defence."""
+
+    def _tuned(self, view: View, direction: Tensor, offset: float = 0) -> float:
+        """The strength to use, for an attack that sends mu + (offset + strength) * direction."""
+        if not self.optimize:
+            return self.strength
+        # The damage rises until the defence notices, and is flat beyond, so a search that only climbs gets stuck there.
+        along = view.damage(direction)
+        damage = functools.cache(lambda strength: along(offset + strength))
+        best: float = max((self.strength * 2**power for power in range(-4, 8)), key=damage)
+        for factor in (2**0.5, 2**0.25, 2**0.125, 2**0.0625):
+            best = max(best, best / factor, best * factor, key=damage)
+        view.report(strength=best)
+        return best
+
+
+class IPM(_Tunable):
+    """Inner-product manipulation: -strength * mu.
+
+    Xie, Koyejo and Gupta, Fall of Empires: Breaking Byzantine-tolerant SGD by Inner Product Manipulation, 2020.
+    """
+
+    kind: ClassVar[str] = "ipm"
+    strength: Positive = 2.0
+
+    def forge(self, view: View) -> Tensor:
+        reverse = -view.honest.mean()
+        return reverse * self._tuned(view, reverse, offset=1)
+
+
+class ALIE(_Tunable):
+    """mu + strength * sigma, with the sample deviation of each coordinate.
+
+    Baruch, Baruch and Goldberg, A Little Is Enough: Circumventing Defenses for Distributed Learning, 2019.
+    """
+
+    kind: ClassVar[str] = "alie"
+    strength: Positive = 1.5
+
+    def forge(self, view: View) -> Tensor:
+        deviation = view.honest.columnwise(_deviation)
+        return view.honest.mean().add_(deviation, alpha=self._tuned(view, deviation))
+
+
+class Custom(Collusion):
+    """Your own `function(honest) -> vector`, of the (n, d) tensor of honest updates."""
+
+    kind: ClassVar[str] = "custom"
+    tiled: ClassVar[bool] = False
+    function: Function
+
+    def forge(self, view: View) -> Tensor:
+        return view.honest.reduced(self.function, "attack")
+
+
+def _deviation(tile: Tensor) -> Tensor:
+    """`tile.std(0)` takes many times as long, and is NaN for one row."""
+    return (tile - tile.mean(0)).square_().sum(0).div_(max(1, len(tile) - 1)).sqrt_()

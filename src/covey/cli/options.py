@@ -1,0 +1,37 @@
+"""The options that several commands take."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from covey.config import ExperimentFile
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="An experiment file (TOML).", show_default=False)]
+Out = Annotated[str | None, typer.Option(metavar="DIR", help="The run folder. Without one, nothing is saved.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as client.lr=0.1. Repeatable."),
+]
+Rounds = Annotated[int | None, typer.Option(help="The total of rounds, in place of the file's.")]
+Engine = Annotated[str | None, typer.Option(metavar="NAME", help="auto, sequential or stacked.")]
+Block = Annotated[int | None, typer.Option(help="The most clients in one unit of work.")]
+Workers = Annotated[int | None, typer.Option(help="Worker processes. With 1, clients run in this process.")]
+Threads = Annotated[int | None, typer.Option(help="The total of compute threads.")]
+Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The memory for the whole run, such as 4GB.")]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:all or cuda:0,cuda:2.")]
+Autocast = Annotated[bool, typer.Option("--autocast", help="Run the forward pass in bfloat16.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run clients on Ray: local, auto or HOST:PORT.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Discard the run in DIR and start afresh.")]
+
+
+def as_settings(table: str, **flags: object) -> list[str]:
+    """The flags that were given, as `--set` would give them."""
+    given = {name: value for name, value in flags.items() if value is not None and value is not False}
+    return [f"{table}{name}={json.dumps(value, ensure_ascii=False)}" for name, value in given.items()]
+
+
+def how(file: "ExperimentFile") -> dict[str, Any]:
+    return {"engine": file.engine, "block": file.block, "resources": file.resources, "faults": file.faults}

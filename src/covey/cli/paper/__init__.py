@@ -1,0 +1,9 @@
+"""Published programs' own flags. Each command translates them into an experiment file, and runs that."""
+
+import typer
+
+from covey.cli.paper.zeno import zeno
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+app.callback(help="Run a paper's experiment with its published program's flags.")(lambda: None)
+app.command()(zeno)

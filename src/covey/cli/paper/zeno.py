@@ -1,0 +1,196 @@
+"""`covey paper zeno`: the script of Xie, Koyejo and Gupta, 2019."""
+
+import logging
+import shlex
+import sys
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import covey
+from covey.cli.options import Out, Overwrite, Set, Threads, Workers, as_settings, how
+
+if TYPE_CHECKING:
+    from covey.config.text import Table
+
+logger = logging.getLogger("covey")
+
+
+class Fault(StrEnum):
+    bitflip = "bitflip"
+    label = "label"
+    labelflip = "labelflip"
+    none = "none"
+
+
+class Rule(StrEnum):
+    mean = "mean"
+    median = "median"
+    krum = "krum"
+    zeno = "zeno"
+
+
+class Dataset(StrEnum):
+    cifar10 = "cifar10"
+    fashion_mnist = "fashion-mnist"
+    mnist = "mnist"
+    digits = "digits"
+
+
+# The training examples and their shape, so that a configuration can be printed before anything is downloaded.
+_FACTS = {
+    Dataset.cifar10: (50_000, (3, 32, 32)),
+    Dataset.fashion_mnist: (60_000, (1, 28, 28)),
+    Dataset.mnist: (60_000, (1, 28, 28)),
+    Dataset.digits: (1437, (1, 8, 8)),
+}
+
+
+def _flag(name: str, help: str, **limits: Any) -> Any:
+    return typer.Option(*(f"--{own}" for own in name.split()), help=help, **limits)
+
+
+def zeno(
+    lr: Annotated[float, _flag("lr", "The learning rate.")],
+    nworkers: Annotated[int, _flag("nworkers", "The simulated workers.", min=1)],
+    nepochs: Annotated[int, _flag("nepochs", "Passes over the data by all workers together.", min=1)],
+    batch_size: Annotated[int, _flag("batch_size", "Examples per worker and step.", min=1)] = 100,
+    nbyz: Annotated[int, _flag("nbyz", "The faulty workers, who are the first ones.", min=0)] = 0,
+    byz_type: Annotated[Fault, _flag("byz_type", "Their fault.")] = Fault.none,
+    aggregation: Annotated[Rule, _flag("aggregation", "The rule.")] = Rule.mean,
+    zeno_size: Annotated[int, _flag("zeno_size", "The examples that Zeno scores on.", min=1)] = 4,
+    rho_ratio: Annotated[
+        float | None, _flag("rho_ratio rho", "Zeno's rho is lr * batch_size / (rho_ratio * parameters).")
+    ] = None,
+    b: Annotated[int | None, _flag("b", "The updates that Zeno discards.", min=0)] = None,
+    iid: Annotated[int, _flag("iid", "1 reshuffles the shared pool in each epoch; 0 never does.", min=0, max=1)] = 1,
+    gpu: Annotated[int | None, _flag("gpu", "A GPU's index, or -1 for the CPU.", min=-1)] = None,
+    interval: Annotated[int, _flag("interval", "Epochs between evaluations.", min=1)] = 5,
+    seed: Annotated[int, _flag("seed", "Keys all randomness.", min=0)] = 0,
+    dataset: Annotated[Dataset, _flag("dataset", "The images.")] = Dataset.cifar10,
+    data: Annotated[Path | None, _flag("data", "Its files, in place of a download.", metavar="PATH")] = None,
+    print_config: Annotated[bool, _flag("print-config", "Print the experiment file, and train nothing.")] = False,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    settings: Set = None,
+    workers: Workers = None,
+    threads: Threads = None,
+) -> None:
+    """Zeno: distributed SGD in which most workers may be faulty."""
+    import tomli_w
+
+    from covey.config.build import from_table
+    from covey.config.text import override
+
+    if nbyz > nworkers:
+        raise covey.SettingsError(f"--nbyz {nbyz} is more than --nworkers {nworkers}. Lower it.")
+    if byz_type is not Fault.none and not nbyz:
+        logger.warning("--nbyz is 0, so no worker is faulty.")
+    if byz_type is Fault.none and nbyz:
+        logger.warning("There is no --byz_type, so no worker is faulty.")
+    source, examples = _source(dataset, data)
+    epoch_ends = [(epoch + 1) * (examples // batch_size) // nworkers for epoch in range(nepochs)]
+    if not epoch_ends[0]:
+        raise covey.SettingsError(
+            f"{examples:,} examples cannot give {nworkers} workers a batch of {batch_size} each. Lower one of them."
+        )
+    shown = sorted({*range(0, nepochs, interval), nepochs - 1})
+    model = {"kind": "zeno-cnn", "input_shape": list(_FACTS[dataset][1]), "outputs": 10}
+    aggregator: Table = {"kind": aggregation.value}
+    if aggregation is Rule.krum:
+        aggregator |= _krum(nworkers, nbyz)
+    if aggregation is Rule.zeno:
+        if b is None or rho_ratio is None or not rho_ratio > 0:
+            raise covey.SettingsError("--aggregation zeno needs --b and a positive --rho_ratio, such as 12 and 200.")
+        if b < nbyz and byz_type is not Fault.none:
+            logger.warning("--b %d is below --nbyz %d, so Zeno must keep some faulty updates.", b, nbyz)
+        # The script penalises the mean square of a gradient that is summed over the batch.
+        aggregator |= {"discard": b, "rho": lr * batch_size / (rho_ratio * _values(model)), "batch_size": zeno_size}
+    elif b is not None or rho_ratio is not None:
+        logger.warning("--b and --rho_ratio are for --aggregation zeno, so %s does not use them.", aggregation)
+    attack = {"kind": "bit-flip" if byz_type is Fault.bitflip else "label-flip", "ids": list(range(nbyz))}
+    table: Table = {
+        "seed": seed,
+        "rounds": epoch_ends[-1],
+        "data": source
+        | {"partition": {"kind": "dealt", "clients": nworkers, "batch_size": batch_size, "shuffle": bool(iid)}},
+        "model": model,
+        "client": {"kind": "gradient", "batch_size": batch_size},
+        **({} if byz_type is Fault.none else {"attack": attack}),
+        "aggregator": aggregator,
+        "server": {"kind": "sgd", "lr": lr},
+        "metrics": {"top5": "covey.metrics:top5"},
+        "evaluation": {
+            "every": epoch_ends[-1],
+            "at": [epoch_ends[epoch] for epoch in shown],
+            "on": ["train", "test"],
+            "batch_size": batch_size,
+        },
+    }
+    device = None if gpu is None else "cpu" if gpu < 0 else f"cuda:{gpu}"
+    flags = as_settings("resources.", device=device, workers=workers, threads=threads)
+    table = override(table, [*(settings or ()), *flags])
+    if print_config:
+        print(tomli_w.dumps(table), end="")
+        return
+    print(shlex.join(["covey", *sys.argv[1:]]), flush=True)
+    file = from_table(table, Path.cwd(), "covey paper zeno")
+    report = _EpochLines({epoch_ends[epoch]: (epoch, [0, *epoch_ends][epoch]) for epoch in shown})
+    file.experiment.run(table["rounds"], out, callbacks=[report], overwrite=overwrite, progress=False, **how(file))
+
+
+def _source(dataset: Dataset, path: Path | None) -> "tuple[Table, int]":
+    """The `[data]` table, and the number of training examples."""
+    from covey.config.sources import Data
+
+    source: Table = {"source": dataset.value, **({"features": ["image"]} if dataset is Dataset.cifar10 else {})}
+    if path is None:
+        return source, _FACTS[dataset][0]
+    source["path"] = str(path.expanduser().resolve())
+    loaded = Data(**source, partition={"kind": "iid", "clients": 1}).load(Path.cwd(), 0)
+    if "test" not in loaded:
+        raise covey.DataError(f"{path} has no test data. Name the folder that holds all of {dataset}'s files.")
+    return source, int(loaded["data"].sizes.sum())
+
+
+def _krum(workers: int, faulty: int) -> "Table":
+    """The script takes any f, and scores by the neighbours of one that it caps. Covey's Krum is told their number."""
+    capped = min(faulty, (workers - 2) // 2)
+    if 0 <= capped < faulty:
+        logger.warning(
+            "Krum cannot bear %d faulty workers of %d. As in the script, it runs with f=%d, which promises nothing.",
+            *(faulty, workers, capped),
+        )
+    if workers >= 2 * capped + 3 or workers < 3:
+        return {"f": max(0, capped)}
+    return {"f": capped - 1, "neighbors": workers - capped - 2}
+
+
+def _values(model: "Table") -> int:
+    from covey.config.kinds import PARTS
+
+    return sum(parameter.numel() for parameter in PARTS["model"].build(model)().parameters())
+
+
+class _EpochLines:
+    def __init__(self, epochs: dict[int, tuple[int, int]]) -> None:
+        """For each round that ends an epoch to show: that epoch, and the rounds before it."""
+        self._epochs, self._began = epochs, time.monotonic()
+
+    def __call__(self, run: "covey.Run") -> None:
+        if run.round not in self._epochs:
+            return
+        epoch, earlier = self._epochs[run.round]
+        top1, top5, loss = (
+            float("nan") if run.metrics.get(name) is None else run.metrics[name]
+            for name in ("test_accuracy", "test_top5", "train_pooled_loss")
+        )
+        seconds = sum(record["seconds"] for record in run.history[earlier:])
+        print(
+            f"[Epoch {epoch}] validation: acc-top1={top1:f} acc-top5={top5:f}, loss={loss:f}, "
+            f"epoch_time={seconds:f}, elapsed={time.monotonic() - self._began:f}",
+            flush=True,
+        )

@@ -1,0 +1,65 @@
+"""The server's own copy of the model, on which rules such as Zeno use data that the server trusts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from covey.core import DELTA, Key, State, Weights
+from covey.core.randomness import forked_globals
+from covey.core.tree import map_leaves
+from covey.data import FederatedData
+from covey.engine.blame import blamed_on
+from covey.engine.job import Job
+from covey.engine.objective import Objective
+from covey.engine.plan import EnginePlan
+from covey.engine.replica import Replica
+from covey.engine.worker import Block, Worker
+
+SERVER = "trusted data"
+"""The id under which the server trains."""
+
+
+class Trust:
+    def __init__(self, job: Job, data: FederatedData, plan: EnginePlan, device: str) -> None:
+        self.job = replace(job, population=data, merge=False, attackers=frozenset())
+        self._plan, self._device = replace(plan, survey=None), torch.device(device)
+
+    @cached_property
+    def worker(self) -> Worker:
+        return Worker(self.job, self._plan, device=str(self._device))
+
+    @cached_property
+    def scorer(self) -> tuple[Replica, Objective]:
+        """In full precision, since candidates' losses differ by less than bfloat16 can tell."""
+        blueprint = self.job.blueprint
+        return Replica(blueprint, self._device), Objective(self.job.loss, blueprint.layout, self._device)
+
+
+@dataclass(frozen=True)
+class TrustInRound:
+    trust: Trust
+    round: int
+    weights: Weights
+
+    def loss(self, batch_size: int, key: Key) -> Callable[[Tensor], float]:
+        (replica, objective), data, key = self.trust.scorer, self.trust.job.population, key.fold("trusted")
+        rows = key.rng().choice(data.size(SERVER), min(batch_size, data.size(SERVER)), replace=False)
+        with forked_globals(key), blamed_on(SERVER, "Reading"):
+            batch = objective.prepare(data.read(SERVER, rows, key))
+
+        @torch.no_grad()
+        def at(trained: Tensor) -> float:
+            replica.reset(Weights(trained, self.weights.buffers))
+            # A model may change its inputs in place, or draw even in evaluation mode. All candidates get the same.
+            inputs, targets = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch)
+            with forked_globals(key), blamed_on(SERVER, "Scoring on"):
+                return objective.loss(objective.forward(replica.module.eval(), inputs), targets).item()
+
+        return at
+
+    def update(self, state: State) -> tuple[Tensor, State]:
+        result = self.trust.worker(self.weights, Block(self.round, {SERVER: state}))
+        return result.updates[0].tensors[DELTA], result.states.get(SERVER, {})
