@@ -16,7 +16,7 @@ import support
 import torch
 
 import covey
-from covey import client, data, optim, sample
+from covey import aggregate, attack, client, data, optim, sample
 from covey.runtime.cluster.sources import Sources
 
 folder, found, warnings = Path(sys.argv[2]), {}, []
@@ -90,7 +90,13 @@ def local():
         found["keeps its signal handler"] = "Interrupts" in repr(signal.getsignal(signal.SIGTERM))
 
     os.environ.pop("RAY_USAGE_STATS_ENABLED", None)
-    found["here"], found["on ray"] = run(trial, workers=1), run(trial, callbacks=[listeners], ray="local", workers=2)
+    attacked = trial.replace(
+        client=trial.client.replace(worker_momentum=0.5),
+        attack=attack.LabelFlip(count=5),
+        aggregator=aggregate.Zeno(discard=5),
+    )
+    found["here"] = run(attacked, workers=1)
+    found["on ray"] = run(attacked, callbacks=[listeners], ray="local", workers=2)
     workers = [psutil.Process(pid) for pid in found.pop("processes") if psutil.pid_exists(pid)]
     _, alive = psutil.wait_procs(workers, 20)
     found["left"] = [own.name() for own in alive if own.status() != psutil.STATUS_ZOMBIE]

@@ -58,6 +58,21 @@ def test_what_colluders_send(part, forged):
     torch.testing.assert_close(sent(part), torch.cat([honest, forged(honest, true[[1, 4]]).expand(2, -1)]))
 
 
+def test_bit_flip_goes_by_id_and_not_by_size():
+    clients = make_clients([3, 5, 9])
+    expected = -gradients(fed_sgd().initial_model(), clients)[1]
+    torch.testing.assert_close(sent(attack.BitFlip(ids=[2, 1]), data=clients)[1:], expected.expand(2, -1))
+
+
+def test_an_attack_of_your_own_is_checked():
+    class Stingy(covey.core.Attack):
+        def tamper(self, update, key):
+            return update[:1]
+
+    with pytest.raises(covey.SettingsError, match=r"Stingy must give one tensor of 83 values"):
+        sent(Stingy(count=1))
+
+
 def test_what_lone_attackers_send():
     model = fed_sgd().initial_model()
     true, (inputs, labels) = gradients(model, CLIENTS), CLIENTS[2]
@@ -164,6 +179,9 @@ def test_with_no_honest_client_the_first_attackers_update_stands_in(part):
         (lambda: fed_sgd(attack=attack.BitFlip(count=8)), "only 7 clients"),
         (lambda: fed_sgd(attack=attack.BitFlip(ids=["0"])), "no client '0'"),
         (lambda: fed_sgd(attack=attack.Mimic(count=1, victim=9)), "no client 9"),
+        (lambda: fed_sgd(attack=attack.Mimic(ids=[1, 2], victim=1)), "itself an attacker"),
+        (lambda: run(fed_sgd(attack=attack.LabelFlip(count=7, classes=2))), "classes=2 does not fit"),
+        (lambda: run(fed_sgd(attack=attack.LabelFlip(count=1, classes=4))), "classes=4 does not fit"),
         (lambda: fed_sgd(attack=lambda honest: honest[0]), "attack.Custom"),
         (lambda: fed_sgd(aggregator=aggregate.Bulyan(f=2)), r"Bulyan\(f=2\) needs at least 11 updates, and has 7"),
         (lambda: fed_sgd(aggregator=aggregate.Krum(f=2), sampler=sample.Uniform(cohort=6)), "at least 7 .* has 6"),

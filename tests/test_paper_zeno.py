@@ -61,6 +61,7 @@ def test_krum_counts_the_scripts_neighbours(config, faulty, neighbors, is_capped
         ("--byz_type gaussian", "'bitflip', 'label'"),
         ("--aggregation zeno", "needs --b"),
         ("--aggregation zeno --b 4 --rho 1", "needs at least 5 updates"),
+        ("--aggregation krum --nworkers 2 --print-config", "needs at least 3 updates"),
         ("--nbyz 5", "more than --nworkers"),
         ("--batch_size 400", "cannot give 4 workers a batch"),
         ("--lr 0", "lr should be greater than 0"),
@@ -74,14 +75,15 @@ def test_bad_flags(covey_cli, flags, message):
 
 
 def test_it_learns_against_a_faulty_majority_and_its_printed_file_gives_the_same(covey_cli, tmp_path):
-    flags = "--dataset digits --lr 0.1 --nworkers 5 --nepochs 4 --interval 2 --batch_size 20 --nbyz 3 --byz_type label"
+    flags = "--dataset digits --lr 0.1 --nworkers 5 --nepochs 3 --interval 3 --batch_size 20 --nbyz 3 --byz_type label"
     command = f"paper zeno {flags} --aggregation zeno --b 3 --rho_ratio 200 --zeno_size 8 --workers 1 --gpu -1".split()
     status, output, _ = covey_cli(*command, "--out", tmp_path / "run")
     echo, *lines = output.splitlines()
     epochs = [re.fullmatch(EPOCH, line).groups() for line in lines]
-    assert (status, [epoch[0] for epoch in epochs]) == (0, ["0", "2", "3"])
+    assert (status, [epoch[0] for epoch in epochs]) == (0, ["0", "2"])
     assert echo.startswith("covey paper zeno --dataset digits")
     assert 0.8 < float(epochs[-1][1]) < float(epochs[-1][2])
+    assert re.findall(EPOCH, covey_cli(*command, "--out", tmp_path / "run")[1]) == epochs
     (tmp_path / "zeno.toml").write_text(covey_cli(*command, "--print-config")[1])
     again = run(covey.load(tmp_path / "zeno.toml").experiment, 14)
     assert f"{again.metrics['train_pooled_loss']:f}" == epochs[0][3]

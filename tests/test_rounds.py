@@ -237,7 +237,7 @@ def with_client(examples, sizes=(9, 9)):
         ({"client": lambda model, batches: None}, covey.SettingsError, "cannot be called"),
         ({"client": lambda model, batches, context: model}, covey.SettingsError, "None or a dict of numbers"),
         ({"client": client.LocalSGD}, covey.SettingsError, "client should be an instance of ClientRule"),
-        ({"aggregator": lambda matrix: matrix.median(0)}, covey.SettingsError, "one tensor of d values"),
+        ({"aggregator": lambda matrix: matrix.median(0)}, covey.SettingsError, "one tensor of 83 values"),
         ({"samplr": sample.All()}, covey.SettingsError, "Did you mean 'sampler'"),
     ],
 )

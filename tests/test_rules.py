@@ -227,6 +227,11 @@ def test_zeno_never_keeps_a_score_that_is_not_finite():
         aggregated(aggregate.Zeno(discard=1), SCALARS + 10, context)
 
 
+def test_fltrust_cannot_be_made_to_overflow_by_a_tiny_update():
+    total = aggregated(aggregate.FLTrust(), torch.tensor([[1e-44], [2.0]]), context_for(torch.ones(1)))
+    assert total.tensors[DELTA].item() == 1
+
+
 def test_fltrust_stands_still_when_it_trusts_nobody():
     total = aggregated(aggregate.FLTrust(), SCALARS, context_for(-torch.ones(1)))
     assert (total.tensors[DELTA].item(), sum(total.shares.values())) == (0, 0)
@@ -259,6 +264,24 @@ def test_from_disk_and_tile_by_tile_a_rule_gives_the_same_bits(rule, monkeypatch
 def test_a_disk_that_cannot_take_the_updates(tmp_path):
     with pytest.raises(covey.StorageError, match=r"nor could they be written to .*gone"):
         aggregated(aggregate.Median(), SCALARS, context_for(torch.zeros(1), room=Room(0, tmp_path / "gone")))
+
+
+def test_a_rule_of_your_own_may_choose_by_mask_and_is_checked():
+    class Short(aggregate.MatrixRule):
+        def combine(self, updates, state, context):
+            return aggregate.Verdict.mean_of(updates, updates.norms < 3)
+
+    class Careless(aggregate.MatrixRule):
+        def combine(self, updates, state, context):
+            return updates.dense().median()
+
+    assert Short()(SCALARS.flip(0)).item() == 1
+    with pytest.raises(covey.SettingsError, match="kept no update"):
+        Short()(SCALARS + 5)
+    with pytest.raises(covey.SettingsError, match=r"Careless must give one tensor of 1 values, but gave float32\[\]"):
+        Careless()(SCALARS)
+    aggregate.Custom(function=lambda matrix: matrix.zero_()[0])(mine := SCALARS.clone())
+    assert mine.equal(SCALARS)
 
 
 def test_mixed_rows_by_hand():

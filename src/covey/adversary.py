@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from covey.core import DELTA, Aggregator, Attack, ClientId, Collusion, Matrix, ServerContext, Skip, State, Update
+from covey.core.references import name_of
 from covey.core.rows import Collector, Room
 from covey.core.tally import Tally
-from covey.core.update import fault
+from covey.core.types import in_order
+from covey.core.update import as_update, fault
 
 
 @dataclass
@@ -47,17 +49,25 @@ class Adversary:
     def _tampered(self, attack: Attack, update: Update) -> Update:
         self._present += update.clients
         delta = attack.tamper(update.tensors[DELTA], self.context.key.fold("attack", *update.clients))
-        return _with_delta(replace(update, metrics=Tally()), delta)  # the round's loss is that of the honest
+        return _with_delta(
+            replace(update, metrics=Tally()), self._checked(delta)
+        )  # the round's loss is that of the honest
+
+    def _checked(self, delta: object) -> Tensor:
+        return as_update(delta, self.context.parameters, f"The attack {name_of(self.attack)}")
 
     def _colluding(self, attack: Collusion, updates: Iterable[Update]) -> Iterator[Update]:
         """The honest updates as they come, and then the attackers'."""
         assert self.context.cohort
         waiting: list[Update] = []
+        first: dict[ClientId, Tensor] = {}
         with Collector(self.context.cohort + 1, self.context.room if attack.tiled else Room()) as honest:
             clients, weights = [], []
             for update in updates:
                 if self._is_attack(update):  # only the first one's vector is kept
-                    waiting.append(_with_delta(update, (waiting[0] if waiting else update).tensors[DELTA]))
+                    first[update.clients[0]] = update.tensors[DELTA]
+                    first = {client: first[client] for client in in_order(first)[:1]}
+                    waiting.append(_with_delta(update, self.context.parameters))
                     continue
                 if attack.reads_honest and not fault(update):
                     honest.append(update.tensors[DELTA])
@@ -67,7 +77,8 @@ class Adversary:
             if not waiting:
                 return
             weights += [update.weight for update in waiting]
-            forged = attack.forge(_View(self, honest, waiting[0].tensors[DELTA], clients, weights))
+            [own] = first.values()
+            forged = self._checked(attack.forge(_View(self, honest, own, clients, weights)))
         yield from (_with_delta(update, forged) for update in waiting)
 
 

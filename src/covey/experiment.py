@@ -331,12 +331,14 @@ class Experiment(Record):
             min(cohort, int((population.sizes > 0).sum()))
         ):
             raise SettingsError(f"{why}, even if all of a round's clients answer. Raise the cohort, or ask less of it.")
-        for client in self.attack.named_clients if self.attack else ():
+        victims = self.attack.victims if self.attack else ()
+        for client in [*((self.attack and self.attack.ids) or ()), *victims]:
             try:
                 population.size(client)
             except DataError as error:
                 raise SettingsError(f"The attack names a client that the data lacks. {error}") from None
-        self.attackers()
+        for client in set(self.attackers()).intersection(victims):
+            raise SettingsError(f"The attack's victim {client!r} is itself an attacker. Choose another.")
         self._trusted()
         for split in set(self._evaluated()) - self._splits().keys():
             raise SettingsError(

@@ -1,9 +1,10 @@
 """Rules that move towards a centre, on which no update can pull harder than another."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from covey.aggregate.before import shrinkage
@@ -23,7 +24,7 @@ class GeometricMedian(MatrixRule):
 
     kind: ClassVar[str] = "geometric-median"
     pairwise: ClassVar[bool] = True
-    precision: Positive = 1e-7
+    precision: Annotated[Positive, Field(ge=1e-15, lt=1)] = 1e-7
     iterations: Count = 1000
 
     def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:

@@ -15,7 +15,9 @@ from covey.aggregate.stage import Preaggregator, Stage, plain_matrix
 from covey.core import BUFFERS, DELTA, Aggregator, Key, Layout, Matrix, ServerContext, Skip, State, Sum, Update
 from covey.core.matrix import Floats
 from covey.core.part import OneOrSeveral
+from covey.core.references import name_of
 from covey.core.rows import Collector, Room
+from covey.core.update import as_update
 from covey.errors import SettingsError
 from covey.kernels.selection import median
 
@@ -29,7 +31,11 @@ class Verdict:
 
     @classmethod
     def mean_of(cls, updates: Matrix, chosen: ArrayLike) -> "Verdict":
-        shares = np.bincount(chosen, minlength=len(updates)) / np.size(chosen)
+        """The mean of some rows, chosen by their indices or by a mask."""
+        rows = np.arange(len(updates))[np.ravel(chosen)] if np.size(chosen) else ()
+        if not len(rows):
+            raise Skip("the rule kept no update")
+        shares = np.bincount(rows, minlength=len(updates)) / len(rows)
         return cls(updates.weighted_sum(shares), shares)
 
 
@@ -41,7 +47,7 @@ class MatrixRule(Stage, Aggregator):
     before: Annotated[tuple[InstanceOf[Preaggregator], ...], OneOrSeveral] = ()
 
     @abstractmethod
-    def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:
+    def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict | Tensor:
         """The rule itself. The rows are finite, and there are at least `least` of them."""
 
     def aggregate(self, updates: Iterable[Update], state: State, context: ServerContext) -> tuple[Sum, State]:
@@ -60,12 +66,14 @@ class MatrixRule(Stage, Aggregator):
         return self._judge(matrix, state, context).vector
 
     def __call__(self, matrix: Any, *, seed: int = 0) -> Tensor:
-        """The rule on a plain (n, d) tensor. Rows that are not finite are dropped, and count against f."""
+        """The rule on a plain (n, d) tensor. Rows that screening rejects are dropped, and count against f."""
         values, screened, dtype = plain_matrix(matrix)
         origin = values.new_zeros(()).expand(values.shape[1])
         context = ServerContext(1, Key(seed), Layout(nn.ParameterList([origin])), origin, screened=lambda: screened)
         try:
-            return self._judge(Matrix(values), self.init(origin), context).vector.to(dtype)
+            return self._judge(Matrix(values if self.tiled else values.clone()), self.init(origin), context).vector.to(
+                dtype
+            )
         except Skip as why:
             raise SettingsError(f"{why}.") from None
 
@@ -92,7 +100,9 @@ class MatrixRule(Stage, Aggregator):
         for index, stage in enumerate(rule.before):
             mixings.append(stage.mixing(matrix, context.key.fold("before", index)))
             matrix = matrix.mixed(mixings[-1])
-        verdict = rule.combine(matrix, state, context)
+        result = rule.combine(matrix, state, context)
+        verdict = result if isinstance(result, Verdict) else Verdict(result)
+        verdict = replace(verdict, vector=as_update(verdict.vector, context.parameters, f"The rule {name_of(self)}"))
         if (shares := verdict.shares) is None:
             return verdict
         for mixing in reversed(mixings):  # clipping shortens a row, and leaves it its say

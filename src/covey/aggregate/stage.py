@@ -52,7 +52,7 @@ class Preaggregator(Stage):
         return updates
 
     def __call__(self, matrix: Any, *, seed: int = 0) -> Tensor:
-        """The new updates for a plain (n, d) tensor. Rows that are not finite are dropped, and count against f."""
+        """The new updates for a plain (n, d) tensor. Rows that screening rejects are dropped, and count against f."""
         values, screened, dtype = plain_matrix(matrix)
         stage, updates = self.after_screening(screened), Matrix(values)
         if why := stage.shortfall(len(values)):
@@ -72,8 +72,8 @@ def plain_matrix(matrix: Any) -> tuple[Tensor, int, torch.dtype]:
     values = given.detach().to(torch.promote_types(given.dtype, torch.float32))
     sound = list(map(is_finite, values))
     if not any(sound):
-        raise DataError("No row is finite, so there is nothing to aggregate.")
+        raise DataError("No row is finite and within a norm of 1.8e19, so there is nothing to aggregate.")
     if faulty := [at for at, is_sound in enumerate(sound) if not is_sound]:
-        logger.warning("Dropped %s, whose values are not finite.", listed("row", faulty))
+        logger.warning("Dropped %s, whose values are not finite or beyond a norm of 1.8e19.", listed("row", faulty))
     dtype = given.dtype if given.is_floating_point() else values.dtype
     return values[sound] if faulty else values, len(faulty), dtype

@@ -95,7 +95,8 @@ class FLTrust(TrustingRule):
         own, state = self._trusted(context).update(state)
         if not is_finite(own):
             raise Skip("FLTrust's own update is not finite")
-        norms = np.where(updates.norms, updates.norms, np.inf)
+        [length] = Matrix(own[None]).norms
+        norms = np.where(updates.norms > 1e-30 * length, updates.norms, np.inf)  # or stretching it would overflow
         trust = np.maximum(updates.products_with(own) / norms, 0)
         shares = trust / (trust.sum() or 1)
-        return Verdict(updates.weighted_sum(shares * Matrix(own[None]).norms / norms), shares, state)
+        return Verdict(updates.weighted_sum(shares * length / norms), shares, state)

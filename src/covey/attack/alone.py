@@ -25,8 +25,11 @@ class LabelFlip(Attack):
                 f"LabelFlip needs class labels and a score for each class, but the targets are {outline(targets)}. "
                 "For targets of 0 and 1, set classes=2."
             )
-        flipped = (classes - 1 - (targets.long() if targets.dtype is torch.bool else targets)).to(targets.dtype)
-        return inputs, torch.where(targets == context.ignored, targets, flipped)
+        flipped = classes - 1 - (targets.long() if targets.dtype is torch.bool else targets)
+        is_ignored = targets == context.ignored
+        if classes > (context.classes or classes) or (self.classes and (flipped.masked_fill(is_ignored, 0) < 0).any()):
+            raise SettingsError(f"LabelFlip's classes={classes} does not fit the labels or the model. Correct it.")
+        return inputs, torch.where(is_ignored, targets, flipped.to(targets.dtype))
 
 
 class Gaussian(Attack):

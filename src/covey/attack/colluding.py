@@ -44,8 +44,8 @@ class Mimic(Collusion):
     """By default, and in a round without an honest update of that client, the largest honest one."""
 
     @property
-    def named_clients(self) -> Sequence[ClientId]:
-        return [*super().named_clients, *([] if self.victim is None else [self.victim])]
+    def victims(self) -> Sequence[ClientId]:
+        return () if self.victim is None else (self.victim,)
 
     def forge(self, view: View) -> Tensor:
         return view.honest.row(view.clients.index(self.victim) if self.victim in view.clients else 0)
@@ -95,7 +95,7 @@ class ALIE(_Tunable):
 
     def forge(self, view: View) -> Tensor:
         deviation = view.honest.columnwise(_deviation)
-        return view.honest.mean().add_(deviation, alpha=self._tuned(view, deviation))
+        return view.honest.mean() + deviation * self._tuned(view, deviation)
 
 
 class Custom(Collusion):

@@ -51,9 +51,9 @@ class Attack(Part):
         return [population[at] for at in sorted(key.rng().permutation(len(population))[: self.count].tolist())]
 
     @property
-    def named_clients(self) -> Sequence[ClientId]:
-        """Those that its settings name, which must exist."""
-        return self.ids or ()
+    def victims(self) -> Sequence[ClientId]:
+        """The clients that its settings name and that must be honest."""
+        return ()
 
     def poison(self, inputs: Any, targets: Any, context: PoisonContext) -> tuple[Any, Any]:
         """What an attacker trains on in place of this batch, which is left as it is."""
@@ -69,7 +69,7 @@ class View(Protocol):
 
     @property
     def own(self) -> Tensor:
-        """The update that the first attacker computed."""
+        """The update that the round's first attacker, by id, computed."""
 
     @property
     def honest(self) -> Matrix:

@@ -16,7 +16,8 @@ from torch import Tensor
 from covey.core.references import name_of, users_traceback
 from covey.core.rows import InMemory, Rows
 from covey.core.tree import outline
-from covey.errors import CoveyError, RunError, SettingsError
+from covey.core.update import as_update
+from covey.errors import CoveyError, RunError
 from covey.kernels.selection import median
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -70,7 +71,7 @@ class Matrix:
         return self._mix(self._basis.rows.columns(0, len(self._basis.rows.like)))
 
     def reduced(self, function: Callable[[Tensor], Any], role: str) -> Tensor:
-        """What a user's function makes of the dense matrix, once it is known to be one more row."""
+        """What a user's function makes of the dense matrix, as one more row."""
         matrix = self.dense()
         try:
             vector = function(matrix)
@@ -78,12 +79,7 @@ class Matrix:
             if isinstance(error, CoveyError | MemoryError | torch.OutOfMemoryError):
                 raise
             raise RunError(f"The {role} {name_of(function)} failed:\n{users_traceback(error)}") from error
-        if not isinstance(vector, Tensor) or vector.shape != matrix.shape[1:]:
-            raise SettingsError(
-                f"The {role} must turn an (n, d) matrix into one tensor of d values. "
-                f"It turned {outline(matrix)} into {outline(vector)}."
-            )
-        return vector.detach().to(matrix)
+        return as_update(vector, matrix[0], f"From the matrix {outline(matrix)}, the {role} {name_of(function)}")
 
     def sample(self) -> Tensor:
         """Up to 2,048 of its columns."""

@@ -5,7 +5,7 @@ import math
 import reprlib
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Never, Self
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -45,7 +45,9 @@ class Record(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
 
-    def __init__(self, /, **settings: Any) -> None:
+    def __init__(self, /, *unnamed: Never, **settings: Any) -> None:
+        if unnamed:
+            raise TypeError(f"{type(self).__name__} takes its settings by name: {', '.join(type(self).model_fields)}.")
         try:
             super().__init__(**settings)
         except ValidationError as error:

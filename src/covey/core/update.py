@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from covey.core.tally import Tally
-from covey.core.tree import to_device
+from covey.core.tree import outline, to_device
 from covey.core.types import ClientId
+from covey.errors import SettingsError
 
 DELTA = "delta"
 """The pseudo-gradient of the trained tensors. The server subtracts it."""
@@ -47,6 +48,13 @@ def is_finite(vector: Tensor, scale: float = 1.0) -> bool:
     """Whether the squared norm of `scale * vector` fits float32. Larger values would overflow a second moment."""
     vector = vector.float()
     return vector.dot(vector).item() * scale**2 <= torch.finfo(torch.float32).max
+
+
+def as_update(vector: object, like: Tensor, maker: str) -> Tensor:
+    """What a user's code made, once it is known to be a vector that torch would not broadcast."""
+    if not isinstance(vector, Tensor) or vector.shape != like.shape:
+        raise SettingsError(f"{maker} must give one tensor of {len(like):,} values, but gave {outline(vector)}.")
+    return vector.detach().to(like)
 
 
 def fault(update: Update) -> str | None:

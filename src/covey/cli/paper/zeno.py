@@ -83,6 +83,7 @@ def zeno(
     import tomli_w
 
     from covey.config.build import from_table
+    from covey.config.kinds import PARTS
     from covey.config.text import override
 
     if nbyz > nworkers:
@@ -134,12 +135,15 @@ def zeno(
     flags = as_settings("resources.", device=device, workers=workers, threads=threads)
     table = override(table, [*(settings or ()), *flags])
     if print_config:
+        PARTS["server"].build(table["server"])
+        if why := PARTS["aggregator"].build(table["aggregator"]).objection(nworkers):
+            raise covey.SettingsError(f"{why}. Raise --nworkers, or ask less of it.")
         print(tomli_w.dumps(table), end="")
         return
     print(shlex.join(["covey", *sys.argv[1:]]), flush=True)
     file = from_table(table, Path.cwd(), "covey paper zeno")
     report = _EpochLines({epoch_ends[epoch]: (epoch, [0, *epoch_ends][epoch]) for epoch in shown})
-    file.experiment.run(table["rounds"], out, callbacks=[report], overwrite=overwrite, progress=False, **how(file))
+    report(file.experiment.run(table["rounds"], out, callbacks=[report], overwrite=overwrite, **how(file)))
 
 
 def _source(dataset: Dataset, path: Path | None) -> "tuple[Table, int]":
@@ -181,16 +185,22 @@ class _EpochLines:
         self._epochs, self._began = epochs, time.monotonic()
 
     def __call__(self, run: "covey.Run") -> None:
-        if run.round not in self._epochs:
+        """A run that is resumed shows its earlier lines first."""
+        for end in [end for end in self._epochs if end <= run.round]:
+            epoch, earlier = self._epochs.pop(end)
+            self._show(epoch, run.history[earlier:end])
+
+    def _show(self, epoch: int, rounds: list[dict[str, Any]]) -> None:
+        if "test_accuracy" not in rounds[-1]:  # it ran under another --interval
             return
-        epoch, earlier = self._epochs[run.round]
         top1, top5, loss = (
-            float("nan") if run.metrics.get(name) is None else run.metrics[name]
+            float("nan") if rounds[-1].get(name) is None else rounds[-1][name]
             for name in ("test_accuracy", "test_top5", "train_pooled_loss")
         )
-        seconds = sum(record["seconds"] for record in run.history[earlier:])
+        seconds = sum(record["seconds"] for record in rounds)
+        over_the_bar = "\r\x1b[K" * sys.stdout.isatty()
         print(
-            f"[Epoch {epoch}] validation: acc-top1={top1:f} acc-top5={top5:f}, loss={loss:f}, "
+            f"{over_the_bar}[Epoch {epoch}] validation: acc-top1={top1:f} acc-top5={top5:f}, loss={loss:f}, "
             f"epoch_time={seconds:f}, elapsed={time.monotonic() - self._began:f}",
             flush=True,
         )
