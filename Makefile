@@ -29,7 +29,7 @@ bench-steady: .venv/installed-dev
 	$(BIN)/python -c "from covey import data; data.fashion_mnist('train'); data.fashion_mnist('test')"
 	scripts/loopback-only $(BIN)/python -m benchmarks.steadiness $(ARGS)
 
-.venv/installed: pyproject.toml constraints.txt src/covey/kernels/_compiled.c
+.venv/installed: pyproject.toml constraints.txt $(wildcard src/covey/kernels/*.[ch])
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Covey needs Python 3.11 or newer: make PYTHON=python3.12')"
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[formats]"

@@ -10,7 +10,7 @@ from support import assert_same_weights, bits, experiment, make_clients
 from torch import nn
 
 import covey
-from covey import aggregate, attack, client, models, optim
+from covey import aggregate, attack, client, compress, models, optim
 
 
 class Tied(nn.Module):
@@ -57,6 +57,13 @@ CASES = {
         },
     ),
     "fltrust": ("stacked", {"attack": attack.Gaussian(count=1), "aggregator": aggregate.FLTrust()}),
+    "sketch": (
+        "stacked",
+        {"client": client.Gradient(weight_decay=0.1), "compressor": compress.FetchSGD(rows=3, columns=25, k=5)},
+    ),
+    "top-k": ("stacked", {"compressor": compress.TopK(k=9, error_feedback=True, momentum=0.5)}),
+    "random-k": ("stacked", {"compressor": compress.RandomK(k=9)}),
+    "bits": ("stacked", {"compressor": compress.Quantize(bits=3, error_feedback=True)}),
     "state": (
         "sequential",
         {

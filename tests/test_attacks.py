@@ -36,7 +36,7 @@ def sent(part, **changes):
     """The rows that reach the aggregator in round 1."""
     seen = []
     run(fed_sgd(attack=part, aggregator=lambda matrix: seen.append(matrix.clone()) or matrix[0] * 0, **changes))
-    return seen[0]
+    return seen[-1]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, finish, run, start_python
 
 import covey
-from covey.config.kinds import PARTITIONERS, PARTS, PREAGGREGATORS
+from covey.config.kinds import PARTITIONERS, PARTS, PREAGGREGATORS, SCHEDULES
 from covey.config.sources import Data
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -58,7 +58,9 @@ def test_example_files_learn(path):
 
 def test_every_kind_and_setting_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
-    parts = [part for family in (*PARTS.values(), PARTITIONERS, PREAGGREGATORS) for part in family.kinds.values()]
+    parts = [
+        part for family in (*PARTS.values(), PARTITIONERS, PREAGGREGATORS, SCHEDULES) for part in family.kinds.values()
+    ]
     names = {
         name
         for part in (*parts, covey.Experiment, covey.Evaluation, covey.Resources, covey.data.Supervised)

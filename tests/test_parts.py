@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from support import assert_same_weights, context_for, experiment, make_clients, normed, run
 
 import covey
-from covey import aggregate, attack, client, optim, sample
-from covey.config.kinds import PARTITIONERS, PARTS, PREAGGREGATORS
+from covey import aggregate, attack, client, compress, optim, sample, schedule
+from covey.config.kinds import PARTITIONERS, PARTS, PREAGGREGATORS, SCHEDULES
 from covey.core import BUFFERS, DELTA, Key, Update
 from covey.core.part import describe
 from covey.core.update import merged
@@ -47,6 +47,12 @@ SETTINGS = {
     **{kind: {"count": 2} for kind in PARTS["attack"].kinds.values()},
     attack.Custom: {"count": 2, "function": column_median},
     covey.data.Dealt: {"clients": 2, "batch_size": 3},
+    **{kind: {"k": 1} for kind in (compress.TopK, compress.RandomK, compress.TrueTopK)},
+    compress.FetchSGD: {"k": 1, "columns": 10},
+    compress.Quantize: {"bits": 4},
+    schedule.Triangular: {"peak": 1, "peak_round": 2, "end_round": 5},
+    covey.data.OneClass: {"clients": 2},
+    sample.Passes: {"cohort": 3},
     sample.Uniform: {"cohort": 3},
     optim.SGD: {"lr": 0.5, "momentum": 0.9},
     covey.data.Dirichlet: {"clients": 2, "alpha": 1.0},
@@ -59,7 +65,7 @@ def every(*families):
     return pytest.mark.parametrize("part", parts, ids=lambda part: part.kind)
 
 
-@every(*PARTS.values(), PARTITIONERS, PREAGGREGATORS)
+@every(*PARTS.values(), PARTITIONERS, PREAGGREGATORS, SCHEDULES)
 def test_a_part_is_a_frozen_keyword_only_record(part):
     kind = type(part)
     assert kind.__doc__
@@ -75,8 +81,8 @@ def test_a_part_is_a_frozen_keyword_only_record(part):
 
 @every(PARTS["sampler"])
 def test_a_sampler_depends_on_its_key_alone_and_is_fair(part):
-    cohorts = [list(part.sample(10, Key(0).fold(round))) for round in range(2000)]
-    assert cohorts[7] == list(part.sample(10, Key(0).fold(7)))
+    cohorts = [list(part.in_round(10, Key(0), round + 1)) for round in range(2000)]
+    assert cohorts[7] == list(part.in_round(10, Key(0), 8))
     assert all(len(set(cohort)) == len(cohort) for cohort in cohorts)
     shares = torch.tensor([position for cohort in cohorts for position in cohort]).bincount() / 2000
     assert shares.tolist() == pytest.approx([part.cohort_size(10) / 10] * 10, abs=0.04)

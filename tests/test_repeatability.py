@@ -51,6 +51,16 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path, unbroken, fate):
     assert names == ["clients", "round-000009.safetensors", "round-000010.safetensors"]
 
 
+@pytest.mark.parametrize(("compressor", "fate"), [("sketch", "killed"), ("top-k", "killed while writing")])
+def test_so_does_one_with_a_compressor(tmp_path, compressor, fate):
+    def outcome(name, fate="", status=0):
+        printed, _ = finish(victim(tmp_path / name, fate=fate, env={"COMPRESSOR": compressor}), status)
+        return printed, [record["bytes_down"] for record in covey.History(tmp_path / name / "metrics.jsonl")]
+
+    outcome("broken", fate, -signal.SIGKILL)
+    assert outcome("broken") == outcome("unbroken")
+
+
 def test_ctrl_c_waits_for_a_write(tmp_path):
     _, errors = finish(victim(tmp_path, fate="interrupted while writing"), -signal.SIGINT)
     assert "Stopped with round 6 saved" in errors

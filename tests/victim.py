@@ -13,7 +13,7 @@ from pathlib import Path
 import support
 from torch import nn
 
-from covey import client, optim, sample
+from covey import client, compress, optim, sample
 
 out, rounds, workers, fate = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), [*sys.argv[4:], ""][0]
 
@@ -51,6 +51,10 @@ if fate == "killed while writing":
 if fate == "interrupted while writing":
     before_committing_round_six(lambda partial: os.kill(os.getpid(), signal.SIGINT))
 
+COMPRESSORS = {
+    "sketch": compress.FetchSGD(columns=40, k=4, momentum=0),
+    "top-k": compress.TopK(k=9, error_feedback=True),
+}
 trial = support.experiment(
     model=Net,
     data={f"site {index}": own for index, own in support.make_clients([9, 9, 14, 14, 21, 5, 5, 30] * 2).items()},
@@ -58,6 +62,7 @@ trial = support.experiment(
     sampler=sample.Uniform(cohort=12),
     client=client.LocalSGD(lr=0.05, batch_size=4),
     server=optim.SGD(momentum=0.5),
+    compressor=COMPRESSORS.get(os.environ.get("COMPRESSOR")),
     local=() if os.environ.get("ENGINE") == "stacked" else "4.bias",
 )
 result = support.run(

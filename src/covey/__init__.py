@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from covey.errors import ClientError, CoveyError, DataError, OutOfMemoryError, RunError, SettingsError, StorageError
 
 if TYPE_CHECKING:
-    from covey import aggregate, attack, client, core, data, metrics, models, optim, sample
+    from covey import aggregate, attack, client, compress, core, data, metrics, models, optim, sample, schedule
     from covey.config import ExperimentFile, load
     from covey.engine.evaluation import Evaluation
     from covey.experiment import Experiment
@@ -38,6 +38,7 @@ __all__ = [
     "aggregate",
     "attack",
     "client",
+    "compress",
     "core",
     "data",
     "load",
@@ -45,6 +46,7 @@ __all__ = [
     "models",
     "optim",
     "sample",
+    "schedule",
 ]
 
 # Imported on first use, so that `covey --help` and a starting worker do not wait for torch.

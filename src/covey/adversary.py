@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covey.core import DELTA, Aggregator, Attack, ClientId, Collusion, Matrix, ServerContext, Skip, State, Update
+from covey.core.channel import Channel
 from covey.core.references import name_of
 from covey.core.rows import Collector, Room
 from covey.core.tally import Tally
@@ -20,6 +21,7 @@ from covey.core.update import as_update, fault
 class Adversary:
     attack: Attack | None
     attackers: Set[ClientId]
+    channel: Channel | None
     defence: Aggregator
     state: State
     """The defence's."""
@@ -48,13 +50,18 @@ class Adversary:
 
     def _tampered(self, attack: Attack, update: Update) -> Update:
         self._present += update.clients
-        delta = attack.tamper(update.tensors[DELTA], self.context.key.fold("attack", *update.clients))
-        return _with_delta(
-            replace(update, metrics=Tally()), self._checked(delta)
-        )  # the round's loss is that of the honest
+        own = update.tensors[DELTA]
+        if (delta := attack.tamper(own, self.context.key.fold("attack", *update.clients))) is not own:
+            update = self._sent(update, self._checked(delta, own))
+        return replace(update, metrics=Tally())  # the round's loss is that of the honest
 
-    def _checked(self, delta: object) -> Tensor:
-        return as_update(delta, self.context.parameters, f"The attack {name_of(self.attack)}")
+    def _checked(self, delta: object, own: Tensor) -> Tensor:
+        return as_update(delta, own, f"The attack {name_of(self.attack)}")
+
+    def _sent(self, update: Update, delta: Tensor) -> Update:
+        return update.with_delta(
+            self.channel.carry(delta, self.context.round, *update.clients) if self.channel else delta
+        )
 
     def _colluding(self, attack: Collusion, updates: Iterable[Update]) -> Iterator[Update]:
         """The honest updates as they come, and then the attackers'."""
@@ -67,7 +74,7 @@ class Adversary:
                 if self._is_attack(update):  # only the first one's vector is kept
                     first[update.clients[0]] = update.tensors[DELTA]
                     first = {client: first[client] for client in in_order(first)[:1]}
-                    waiting.append(_with_delta(update, self.context.parameters))
+                    waiting.append(update.with_delta(self.context.parameters))
                     continue
                 if attack.reads_honest and not fault(update):
                     honest.append(update.tensors[DELTA])
@@ -78,8 +85,8 @@ class Adversary:
                 return
             weights += [update.weight for update in waiting]
             [own] = first.values()
-            forged = self._checked(attack.forge(_View(self, honest, own, clients, weights)))
-        yield from (_with_delta(update, forged) for update in waiting)
+            forged = self._checked(attack.forge(_View(self, honest, own, clients, weights)), own)
+        yield from (self._sent(update, forged) for update in waiting)
 
 
 class _View:
@@ -112,7 +119,3 @@ class _View:
 
     def report(self, **figures: float) -> None:
         self._adversary._reported |= figures
-
-
-def _with_delta(update: Update, delta: Tensor) -> Update:
-    return replace(update, tensors={**update.tensors, DELTA: delta})

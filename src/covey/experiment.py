@@ -7,13 +7,28 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypedDict, Unpack
 
+import torch
 import torch.nn.functional as F
 from pydantic import InstanceOf, PrivateAttr, ValidationInfo, field_validator, model_validator
 from torch import Tensor, nn
 
 from covey import aggregate, optim, sample
 from covey import client as client_rules
-from covey.core import Aggregator, Architecture, Attack, ClientId, ClientRule, Key, Record, Sampler, ServerOptimizer
+from covey.core import (
+    Aggregator,
+    Architecture,
+    Attack,
+    ClientId,
+    ClientRule,
+    Compressor,
+    Key,
+    Layout,
+    Record,
+    Role,
+    Sampler,
+    ServerOptimizer,
+)
+from covey.core.channel import Channel
 from covey.core.part import Count, Function, Natural, OneOrSeveral
 from covey.core.references import loss_named, name_of
 from covey.core.tree import outline
@@ -74,6 +89,7 @@ class Experiment(Record):
     client: InstanceOf[ClientRule]
     aggregator: InstanceOf[Aggregator] = aggregate.Mean()
     server: InstanceOf[ServerOptimizer] = optim.SGD()
+    compressor: InstanceOf[Compressor] | None = None
     attack: InstanceOf[Attack] | None = None
     metrics: dict[str, Function] = {}  # noqa: RUF012 (pydantic copies defaults)
     """`(output, target) -> one value per example`, by name. A classifier gets `accuracy` as well."""
@@ -104,6 +120,7 @@ class Experiment(Record):
             sampler: Sampler = ...,
             aggregator: Aggregator | Callable[[Tensor], Tensor] = ...,
             server: ServerOptimizer = ...,
+            compressor: Compressor | None = ...,
             attack: Attack | None = ...,
             metrics: Mapping[str, Metric] | Sequence[Metric] = ...,
             evaluation: Evaluation = ...,
@@ -163,7 +180,7 @@ class Experiment(Record):
             return prepared.evaluate(executor, prepared.weights)
 
     def centralized(self) -> Self:
-        """The baseline with no federation or attack: the same model, trained on pass after pass over the pooled data.
+        """The baseline with no federation, attack or codec: the same model, on pass after pass over the pooled data.
 
         A round takes as many examples as a federated one does on average. The client's optimiser runs on from round to
         round; for `Gradient`, which has none, the server's does.
@@ -179,6 +196,7 @@ class Experiment(Record):
             server=server,
             sampler=sample.All(),
             aggregator=aggregate.Mean(),
+            compressor=None,
             attack=None,
             local=(),
         )
@@ -215,6 +233,7 @@ class Experiment(Record):
             saved = read_weights(self.weights) if isinstance(self.weights, Path) else self.weights
             blueprint, weights = draft(model, Key(self.seed).fold("model"), inputs, saved, self.local, self.frozen)
             self.client.check(blueprint.layout)
+            channel = self._channel(blueprint.layout)
             attackers, trusted = frozenset(self.attackers()), self._trusted()
             job = Job(
                 blueprint,
@@ -224,7 +243,8 @@ class Experiment(Record):
                 self.loss,
                 self.metrics,
                 Key(self.seed),
-                merge=self.aggregator.linear and not attackers,
+                merge=self.aggregator.linear and not attackers and (not channel or channel.compressor.linear),
+                channel=channel,
                 attack=self.attack,
                 attackers=attackers,
             )
@@ -237,7 +257,7 @@ class Experiment(Record):
         return Prepared(
             job,
             weights,
-            self._server(),
+            self._server(channel),
             trusted,
             self.evaluation,
             self._evaluated(),
@@ -256,8 +276,14 @@ class Experiment(Record):
         source = rule.source(self._splits()).seeded(self.seed)
         return Drawn(source, SERVER, rule.drawn(int(source.sizes.sum())), Key(self.seed).fold("trusted"))
 
-    def _server(self) -> Server:
-        return Server(self.sampler, self.aggregator, self.server)
+    def _channel(self, layout: Layout) -> Channel | None:
+        if not self.compressor:
+            return None
+        self.compressor.check(layout.size(Role.TRAINED))
+        return Channel(self.compressor, layout, Key(self.seed).fold("compressor"))
+
+    def _server(self, channel: Channel | None = None) -> Server:
+        return Server(self.sampler, self.aggregator, self.server, channel)
 
     def _splits(self) -> dict[Split, FederatedData]:
         named: dict[Split, FederatedData | None] = {
@@ -340,6 +366,8 @@ class Experiment(Record):
         for client in set(self.attackers()).intersection(victims):
             raise SettingsError(f"The attack's victim {client!r} is itself an attacker. Choose another.")
         self._trusted()
+        if self.compressor:
+            _check_compression(self.compressor, self.aggregator, self.server)
         for split in set(self._evaluated()) - self._splits().keys():
             raise SettingsError(
                 f"There is no {split} data to evaluate on. Add it, or choose from: {', '.join(self._splits())}."
@@ -347,6 +375,19 @@ class Experiment(Record):
         if "loss" in self.metrics:
             raise SettingsError("The metric name 'loss' is taken by the experiment's loss. Choose another.")
         return self
+
+
+def _check_compression(compressor: Compressor, aggregator: Aggregator, server: ServerOptimizer) -> None:
+    if isinstance(aggregator, aggregate.TrustingRule) and not compressor.in_model_space:
+        raise SettingsError(
+            f"{name_of(aggregator)} judges each update in the model's space, and {name_of(compressor)} has no update "
+            "there to show it. Use a rule that needs no trusted data, or another compressor."
+        )
+    if compressor.server_momentum and server.init(torch.zeros(1)):
+        raise SettingsError(
+            f"{name_of(compressor)} has momentum of its own, and that of the server's {name_of(server)} would compound "
+            "it. Set compressor.momentum=0, or use SGD without momentum."
+        )
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class Explanation:
     attackers: tuple[ClientId, ...]
     bytes_up: int
     bytes_down: int
+    """In round 1. Under a compressor, clients that return may fetch less."""
 
     def __str__(self) -> str:
         plan, (smallest, median, largest) = self.resources, self.client_sizes
@@ -89,6 +90,7 @@ def _size(count: int) -> str:
 def explain(prepared: Prepared, execution: Execution) -> Explanation:
     plan, resources = prepared.plan(execution)
     data, layout = prepared.job.population, prepared.job.blueprint.layout
+    channel = prepared.job.channel
     first = prepared.server.cohort(data, prepared.job.key, 1)
     return Explanation(
         engine=plan.name,
@@ -104,6 +106,6 @@ def explain(prepared: Prepared, execution: Execution) -> Explanation:
         values={str(role): layout.size(role) for role in Role},
         compiled=extension.serves(prepared.weights.trained) and resources.server_device == "cpu",
         attackers=tuple(in_order(prepared.job.attackers)),
-        bytes_up=prepared.cohort * total_bytes(prepared.weights),
+        bytes_up=prepared.cohort * (channel.upload_bytes if channel else total_bytes(prepared.weights)),
         bytes_down=prepared.cohort * total_bytes(prepared.weights),
     )

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from covey.core import DELTA, ClientId, Sum, Update
+from covey.core import ClientId, Update
+from covey.core.channel import Channel
 from covey.core.tally import Tally
 from covey.core.timing import stage
 from covey.core.types import in_order
@@ -29,8 +30,9 @@ _REPEATS = 3
 class Intake:
     """One round's results."""
 
-    def __init__(self, round: int, states: ClientStates, device: torch.device) -> None:
-        self.round, self._states, self._device = round, states, device
+    def __init__(self, round: int, states: ClientStates, device: torch.device, channel: Channel | None = None) -> None:
+        self.round, self._states, self._device, self._channel = round, states, device, channel
+        self.uploads = 0
         self._accepted: list[ClientId] = []
         self.skipped: str | None = None
         self.rejected: dict[str, list[ClientId]] = defaultdict(list)
@@ -47,11 +49,13 @@ class Intake:
             with stage("checkpoint"):
                 for client, state in result.states.items():
                     self._states.stage(client, self.round, state)
-            yield from (update.to(self._device) for update in result.updates)
+            for update in (own.to(self._device) for own in result.updates):
+                self._bytes += update.nbytes
+                self.uploads += len(update.clients) * bool(update.tensors)
+                yield self._channel.receive(update, self.round) if self._channel else update
 
     def screened(self, updates: Iterable[Update]) -> Iterator[Update]:
         for update in updates:
-            self._bytes += update.nbytes
             if update.error:
                 self.errors.append(update.error)
             elif why := fault(update):
@@ -100,7 +104,7 @@ class Health:
         self._said: Counter[str] = Counter()
         self._empty_rounds = self._skipped_rounds = self._still_rounds = 0
 
-    def review(self, intake: Intake, total: Sum) -> None:
+    def review(self, intake: Intake, moved: bool) -> None:
         for note in sorted(intake.notes):
             self._say(intake.round, note, note, times=1)
         for error in intake.errors:
@@ -120,11 +124,11 @@ class Health:
                 )
         else:
             self._empty_rounds = self._skipped_rounds = 0
-            self._still_rounds = 0 if total.tensors[DELTA].any() else self._still_rounds + 1
+            self._still_rounds = 0 if moved else self._still_rounds + 1
             if self._still_rounds == _PATIENCE:
                 logger.warning(
                     "The update has been zero for %d rounds, so nothing is being learnt. "
-                    "Check that the client rule changes the model and that the loss depends on it.",
+                    "Check that the client rule changes the model, that the loss depends on it, and that no rate is 0.",
                     _PATIENCE,
                 )
 

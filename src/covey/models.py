@@ -5,13 +5,13 @@ from abc import abstractmethod
 from itertools import pairwise
 from typing import ClassVar, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from covey.core import Architecture
 from covey.core.part import Count
 from covey.errors import SettingsError
 
-__all__ = ["CNN", "MLP", "ZenoCNN"]
+__all__ = ["CNN", "MLP", "ResNet9", "ZenoCNN"]
 
 
 class _Sequential(Architecture):
@@ -93,6 +93,39 @@ class ZenoCNN(_Sequential):
                 nn.init.xavier_uniform_(layer.weight)
                 nn.init.zeros_(layer.bias)
         return layers
+
+
+class ResNet9(_Sequential):
+    """Eight 3x3 convolutions, four of them in residual blocks, and a linear layer: 6,568,640 parameters for CIFAR-10.
+
+    It is the model of Rothchild et al., FetchSGD, 2020, whose clients are too small for BatchNorm.
+    """
+
+    kind: ClassVar[str] = "resnet9"
+    batch_norm: bool = False
+
+    def _layers(self, shape: tuple[int, ...], outputs: int) -> list[nn.Module]:
+        def convolution(before: int, after: int) -> list[nn.Module]:
+            norm = [nn.BatchNorm2d(after)] if self.batch_norm else []
+            return [nn.Conv2d(before, after, 3, padding=1, bias=False), *norm, nn.ReLU()]
+
+        layers = convolution(_image_shape(self, shape, least=8)[0], 64)
+        for before, after in pairwise([64, 128, 256, 512]):
+            layers += [*convolution(before, after), nn.MaxPool2d(2)]
+            layers += [] if after == 256 else [_Residual(*convolution(after, after), *convolution(after, after))]
+        pooling = nn.MaxPool2d((shape[1] // 8, shape[2] // 8))
+        return [*layers, pooling, nn.Flatten(), nn.Linear(512, outputs, bias=False), _Eighth()]
+
+
+class _Residual(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        branch: Tensor = super().forward(input)  # type: ignore[no-untyped-call]
+        return input + branch
+
+
+class _Eighth(nn.Module):
+    def forward(self, scores: Tensor) -> Tensor:
+        return scores * 0.125
 
 
 def _image_shape(model: Architecture, shape: tuple[int, ...], least: int) -> tuple[int, ...]:

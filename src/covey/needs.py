@@ -32,14 +32,17 @@ def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohor
         activations = at_once * (each + activations // 2)
     rows_held = min(at_once * min(largest, data._grain().window), largest + at_once * float(data.sizes.mean()))
     pickled, buffers = _sent(job)
-    kept = (4 * layout.size(Role.LOCAL) + 2 * model * bool(job.rule.worker_momentum)) * block
+    vectors = bool(job.rule.worker_momentum) + (job.channel.compressor.client_vectors if job.channel else 0)
+    kept = (4 * layout.size(Role.LOCAL) + 2 * model * vectors) * block
     return Needs(
         cohort=cohort,
         blocks=math.ceil(cohort / plan.block),
         resident=int(Usage().sample([])["memory_mb"] * 1e6),
-        # The weights, the sum, the mean and the parts' states, each old and new.
-        server=5 * model + 2 * total_bytes(server.init(weights).parts) + _for_rules(job, weights, server, cohort),
-        matrices=matrices(job, server) * cohort * weights.trained.nbytes,
+        # The weights, the sum, the mean and the parts' states, each old and new. Recovery takes as many again.
+        server=(9 if job.channel else 5) * model
+        + 2 * total_bytes(server.init(weights).parts)
+        + _for_rules(job, weights, server, cohort),
+        matrices=matrices(job, server) * cohort * _row_bytes(job, weights),
         # The weights, the module, its gradients, an update and a sum.
         worker=5 * model + total_bytes(job.blueprint.fixed) + activations,
         reading=int(_WINDOW_BYTES * rows_held / data._grain().window),
@@ -54,6 +57,10 @@ def matrices(job: Job, server: Server) -> int:
     return sum(part.tiled for part in _collectors(job, server))
 
 
+def _row_bytes(job: Job, weights: Weights) -> int:
+    return (job.channel.like_decoded(weights.trained) if job.channel else weights.trained).nbytes
+
+
 def _collectors(job: Job, server: Server) -> list[MatrixRule | Collusion]:
     rule, attack = server.aggregator, job.attack
     return [
@@ -64,7 +71,7 @@ def _collectors(job: Job, server: Server) -> list[MatrixRule | Collusion]:
 
 def _for_rules(job: Job, weights: Weights, server: Server, cohort: int) -> int:
     """What the rule and the attack must have in memory, wherever the updates lie."""
-    rule, matrix, parts = server.aggregator, cohort * weights.trained.nbytes, _collectors(job, server)
+    rule, matrix, parts = server.aggregator, cohort * _row_bytes(job, weights), _collectors(job, server)
     total = sum(3 * min(matrix, SLAB_VALUES * weights.trained.itemsize) if own.tiled else 2 * matrix for own in parts)
     if isinstance(rule, MatrixRule) and not rule.linear:
         total += 3 * cohort * weights.buffers.nbytes + _BYTES_PER_PAIR * cohort**2 * rule.is_pairwise

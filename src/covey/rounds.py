@@ -20,9 +20,9 @@ from covey.core import (
     Update,
     Weights,
 )
+from covey.core.channel import Channel
 from covey.core.rows import Room
 from covey.core.timing import stage, staged
-from covey.core.tree import total_bytes
 from covey.core.update import is_finite
 from covey.data import FederatedData
 from covey.engine.job import Job
@@ -35,6 +35,7 @@ from covey.runs.checkpoints import ServerState
 from covey.runs.client_states import ClientStates
 from covey.runs.profile import Profile
 from covey.runtime.executor import Executor
+from covey.traffic import Traffic, with_changes
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,21 @@ class Server:
     sampler: Sampler
     aggregator: Aggregator
     optimizer: ServerOptimizer
+    channel: Channel | None = None
 
     def init(self, weights: Weights) -> ServerState:
-        parts = {"aggregator": self.aggregator.init(weights.trained), "optimizer": self.optimizer.init(weights.trained)}
+        trained, channel = weights.trained, self.channel
+        parts = {
+            "aggregator": self.aggregator.init(channel.like_decoded(trained) if channel else trained),
+            "compressor": channel.compressor.init(trained) if channel else {},
+            "optimizer": self.optimizer.init(trained),
+            "traffic": {},
+        }
         return ServerState(0, weights, parts)
 
     def cohort(self, data: FederatedData, key: Key, round: int) -> list[ClientId]:
         ids = data.client_ids
-        return [ids[position] for position in self.sampler.sample(len(ids), key.fold("cohort", round))]
+        return [ids[position] for position in self.sampler.in_round(len(ids), key, round)]
 
     def answering(self, cohort: list[ClientId], key: Key, round: int) -> list[ClientId]:
         """Those who do not drop out. Each client's fate depends on no other's."""
@@ -65,11 +73,16 @@ class Server:
             raise Skip("no update was accepted")
         total, parts["aggregator"] = self.aggregator.aggregate(chain([first], updates), parts["aggregator"], context)
         mean = total.mean()
-        trained, parts["optimizer"] = self.optimizer.step(mean[DELTA], parts["optimizer"], context)
+        gradient = mean[DELTA]
+        if self.channel:
+            gradient, parts["compressor"] = self.channel.recover(gradient, parts["compressor"], context.round)
+        trained, parts["optimizer"] = self.optimizer.step(gradient, parts["optimizer"], context)
         if not is_finite(trained):
             raise RunError(
                 f"In round {context.round} the server's step was not finite. Check the aggregator, or lower server.lr."
             )
+        if self.channel:
+            parts["traffic"] = with_changes(parts["traffic"], context.parameters, trained, context.round)
         return ServerState(context.round, Weights(trained, context.layout.representable(mean[BUFFERS])), parts), total
 
 
@@ -84,6 +97,7 @@ class Rounds:
     trust: Trust | None
     room: Room
     health: Health
+    traffic: Traffic
 
     def play(self, before: ServerState) -> tuple[ServerState, dict[str, Any]]:
         """The state after the next round, and that round's figures. Clients' new states are staged, not committed."""
@@ -93,9 +107,11 @@ class Rounds:
             present = server.answering(cohort, job.key, round)
             data.prefetch(present)
             groups = self.plan.blocks(present, [data.size(client) for client in present])
-        intake = Intake(round, self.states, weights.trained.device)
+        intake = Intake(round, self.states, weights.trained.device, job.channel)
         context = self._context(before, len(present), intake)
-        adversary = Adversary(job.attack, job.attackers, server.aggregator, before.parts["aggregator"], context)
+        adversary = Adversary(
+            job.attack, job.attackers, job.channel, server.aggregator, before.parts["aggregator"], context
+        )
 
         blocks = (Block(round, {client: self.states.get(client) for client in group}) for group in groups)
         results = staged("waiting", self.executor.map(weights, staged("data", blocks)))
@@ -106,11 +122,11 @@ class Rounds:
             after, total = ServerState(round, weights, before.parts), Sum(shares={})
             intake.skip(str(why))
 
-        self.health.review(intake, total)
+        self.health.review(intake, moved=not after.weights.trained.equal(weights.trained))
         self.profile.add_round(intake.worker_seconds, self.executor.workers)
         figures = intake.figures(None if server.aggregator.linear else total.shares) | adversary.figures(total.shares)
         dropped = {"dropped": len(cohort) - len(present)} if server.sampler.dropout else {}
-        return after, figures | {"bytes_down": len(cohort) * total_bytes(weights)} | dropped
+        return after, figures | self.traffic.figures(before.parts["traffic"], weights, round, intake.uploads) | dropped
 
     def _context(self, before: ServerState, cohort: int, intake: Intake) -> ServerContext:
         round = before.round + 1

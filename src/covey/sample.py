@@ -1,13 +1,17 @@
 """Samplers: who takes part in a round."""
 
+import functools
 from collections.abc import Sequence
 from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from covey.core import Key, Sampler
 from covey.core.part import Count
 from covey.errors import SettingsError
 
-__all__ = ["All", "Uniform"]
+__all__ = ["All", "Passes", "Uniform"]
 
 
 class All(Sampler):
@@ -38,3 +42,18 @@ class Uniform(Sampler):
                 "Lower sampler.cohort, or make more clients."
             )
         return self.cohort
+
+
+class Passes(Uniform):
+    """`cohort` clients who have had no turn in this pass over the population. Too few for a round sit the pass out."""
+
+    kind: ClassVar[str] = "passes"
+
+    def in_round(self, population: int, key: Key, round: int) -> Sequence[int]:
+        done, turn = divmod(round - 1, population // self.cohort_size(population))
+        return sorted(_order(population, key.fold("pass", done))[turn * self.cohort :][: self.cohort].tolist())
+
+
+@functools.lru_cache(maxsize=1)
+def _order(population: int, key: Key) -> NDArray[np.int64]:
+    return key.rng().permutation(population)

@@ -44,6 +44,7 @@ from covey.runtime.stalls import Stalls
 from covey.runtime.threads import limited_threads
 from covey.runtime.usage import Usage
 from covey.runtime.watchdog import Watchdog
+from covey.traffic import Traffic
 
 logger = logging.getLogger("covey")
 
@@ -93,7 +94,11 @@ class Training:
             trust = Trust(job, trusted, plan, resources.server_device) if trusted else None
             room = Room(resources.matrix_bytes // max(1, matrices(job, server)), self._options.out)
             health = Health(under_attack=bool(job.attackers))
-            self._rounds = Rounds(server, job, plan, executor, self._states, self._profile, trust, room, health)
+            population = len(job.population.client_ids)
+            traffic = Traffic(job.channel, population, functools.partial(server.sampler.in_round, population, job.key))
+            self._rounds = Rounds(
+                server, job, plan, executor, self._states, self._profile, trust, room, health, traffic
+            )
             self._is_started = False
             # An iterator may still be open when Python exits, which would then wait for the workers for ever.
             atexit.register(self.__exit__, None, None, None)

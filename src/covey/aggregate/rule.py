@@ -102,7 +102,7 @@ class MatrixRule(Stage, Aggregator):
             matrix = matrix.mixed(mixings[-1])
         result = rule.combine(matrix, state, context)
         verdict = result if isinstance(result, Verdict) else Verdict(result)
-        verdict = replace(verdict, vector=as_update(verdict.vector, context.parameters, f"The rule {name_of(self)}"))
+        verdict = replace(verdict, vector=as_update(verdict.vector, matrix.like, f"The rule {name_of(self)}"))
         if (shares := verdict.shares) is None:
             return verdict
         for mixing in reversed(mixings):  # clipping shortens a row, and leaves it its say

@@ -1,22 +1,25 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from covey.core import Batch, ClientContext, ClientRule, Descent, Layout, Outcome, Role, Schedule
-from covey.core.part import Count
+from covey.core.part import Count, NonNegative, Positive
 from covey.errors import SettingsError
 
 
 class Gradient(ClientRule):
     """The gradient of the loss on one random batch, or on all of the client's data: FedSGD (McMahan et al., 2017).
 
-    The learning rate is the server's.
+    It is clipped to `max_grad_norm`, and then `weight_decay` times the weights is added. The learning rate is the
+    server's.
     """
 
     kind: ClassVar[str] = "gradient"
     batch_size: Count | None = None
+    max_grad_norm: Positive | None = None
+    weight_decay: NonNegative = 0.0
 
     @property
     def schedule(self) -> Schedule:
@@ -24,7 +27,10 @@ class Gradient(ClientRule):
 
     @property
     def descent(self) -> Descent:
-        return Descent(lr=1.0)
+        return Descent(lr=1.0, max_grad_norm=self.max_grad_norm)
+
+    def regularized(self, update: Tensor, parameters: Tensor) -> Tensor:
+        return update.add(parameters, alpha=self.weight_decay) if self.weight_decay else update
 
     def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
         return self.replace(batch_size=None), max(1, round(cohort * min(self.batch_size or mean_size, mean_size)))
@@ -40,4 +46,8 @@ class Gradient(ClientRule):
     def train(self, model: nn.Module, batches: Iterable[Batch], context: ClientContext) -> Outcome:
         [(inputs, targets)] = batches
         loss = context.loss(context.forward(model, inputs), targets)
-        return Outcome({"loss": loss.item()}, torch.autograd.grad(loss, context.parameters, allow_unused=True))
+        gradients: Sequence[Tensor | None] = torch.autograd.grad(loss, context.parameters, allow_unused=True)
+        if self.max_grad_norm:
+            norm = nn.utils.get_total_norm(own.to_dense() for own in gradients if own is not None)
+            gradients = [None if own is None else own * self.descent.clip_factor(norm) for own in gradients]
+        return Outcome({"loss": loss.item()}, gradients)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from covey.client.scheduled import Scheduled
 from covey.core import Batch, ClientContext, ClientRule, Descent, Outcome
 from covey.core.part import Fraction, Function, NonNegative, Positive
+from covey.core.rate import Rate, rate_in
 from covey.core.references import bind, torch_optimizer
 from covey.core.tree import count_rows
 
@@ -26,13 +27,15 @@ class LocalSGD(Scheduled):
     """
 
     kind: ClassVar[str] = "local-sgd"
-    lr: Positive
+    lr: Rate
     momentum: Fraction = 0.0
     weight_decay: NonNegative = 0.0
     max_grad_norm: Positive | None = None
     optimizer: Function | None = None
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     keep_state: bool = False
+    step_decay: Positive = 1.0
+    """Within a round, step s has the rate lr * step_decay^s."""
 
     @field_validator("optimizer", mode="before")
     @classmethod
@@ -49,12 +52,14 @@ class LocalSGD(Scheduled):
 
     @property
     def descent(self) -> Descent | None:
-        uses_torch = self.optimizer or (self.keep_state and self.momentum)
-        return None if uses_torch else Descent(self.lr, self.momentum, self.weight_decay, self.max_grad_norm)
+        uses_torch = self.optimizer or (self.keep_state and self.momentum) or self.step_decay != 1
+        return (
+            None if uses_torch else Descent(rate_in(self.lr, 1), self.momentum, self.weight_decay, self.max_grad_norm)
+        )
 
     def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
         rule, examples = super().centralized(cohort, mean_size)
-        return rule.replace(keep_state=True), examples
+        return rule.replace(keep_state=True, step_decay=1.0), examples
 
     def train(self, model: nn.Module, batches: Iterable[Batch], context: ClientContext) -> Outcome:
         parameters = list(context.parameters)
@@ -76,7 +81,7 @@ class LocalSGD(Scheduled):
     def _arguments(self) -> dict[str, Any]:
         # Only what the user gave, so that AdamW keeps its own decay and Adam is not offered momentum.
         given = {name: getattr(self, name) for name in {"momentum", "weight_decay"} & self.model_fields_set}
-        return {"lr": self.lr, **given, **self.options}
+        return {"lr": rate_in(self.lr, 1), **given, **self.options}
 
     def _optimize(self, optimizer: Any, parameters: list[Tensor]) -> Step:
         def step(compute_loss: Callable[[], Tensor]) -> Tensor:
@@ -91,6 +96,8 @@ class LocalSGD(Scheduled):
                 return losses[-1]
 
             optimizer.step(closure)
+            for group in optimizer.param_groups:
+                group["lr"] *= self.step_decay
             return losses[0]
 
         return step

@@ -8,8 +8,18 @@ from typing import Any
 
 from torch import nn
 
-from covey import aggregate, attack, client, data, models, optim, sample
-from covey.core import Aggregator, Architecture, Attack, ClientRule, Part, Sampler, ServerOptimizer
+from covey import aggregate, attack, client, compress, data, models, optim, sample, schedule
+from covey.core import (
+    Aggregator,
+    Architecture,
+    Attack,
+    ClientRule,
+    Compressor,
+    Part,
+    RateSchedule,
+    Sampler,
+    ServerOptimizer,
+)
 from covey.core.references import bind, resolve
 from covey.errors import SettingsError, suggest
 
@@ -22,7 +32,7 @@ class Family:
     protocol: type[Part]
     from_function: Callable[[Any, dict[str, Any]], Any] | None = None
     nested: Mapping[str, "Family"] = field(default_factory=dict)
-    """Its settings that hold a list of parts."""
+    """Its settings that may hold a part, or a list of them."""
 
     @property
     def kinds(self) -> dict[str, type[Part]]:
@@ -37,9 +47,8 @@ class Family:
         if ":" not in kind and kind not in self.kinds:
             raise SettingsError(f"There is no kind {kind!r}. {suggest(kind, self.kinds)}")
         for name in self.nested.keys() & settings.keys():
-            tables = settings[name] if isinstance(settings[name], list) else [settings[name]]
             try:
-                settings[name] = [self.nested[name].build(own) for own in tables]
+                settings[name] = self.nested[name]._within(settings[name])
             except SettingsError as error:
                 raise SettingsError(f"In {name}: {error}") from None
         found = resolve(kind) if ":" in kind else self.kinds[kind]
@@ -48,6 +57,12 @@ class Family:
         if self.from_function is None or _is_subclass(found, Part):
             raise SettingsError(f"{kind!r} should be a subclass of {self.protocol.__name__}.")
         return self.from_function(found, settings)
+
+    def _within(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.build(own) for own in value]
+        is_part = isinstance(value, dict) or (isinstance(value, str) and value[:1].isalpha())
+        return self.build(value) if is_part else value
 
 
 def _is_subclass(value: Any, base: type) -> bool:
@@ -65,14 +80,16 @@ def _model(function: Any, settings: dict[str, Any]) -> Any:
 
 
 PREAGGREGATORS = Family(aggregate, aggregate.Preaggregator)
+SCHEDULES = Family(schedule, RateSchedule)
 PARTS = {
     "model": Family(models, Architecture, _model),
     "sampler": Family(sample, Sampler),
-    "client": Family(client, ClientRule, functools.partial(_custom, client.Custom, 3)),
+    "client": Family(client, ClientRule, functools.partial(_custom, client.Custom, 3), {"lr": SCHEDULES}),
+    "compressor": Family(compress, Compressor),
     "aggregator": Family(
         aggregate, Aggregator, functools.partial(_custom, aggregate.Custom, 1), {"before": PREAGGREGATORS}
     ),
     "attack": Family(attack, Attack, functools.partial(_custom, attack.Custom, 1)),
-    "server": Family(optim, ServerOptimizer),
+    "server": Family(optim, ServerOptimizer, nested={"lr": SCHEDULES}),
 }
 PARTITIONERS = Family(data, data.Partitioner)

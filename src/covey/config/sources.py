@@ -45,6 +45,8 @@ class Data(Reading, data.Supervised):
     missing: Literal["refuse", "mean", "zero", "drop"] = "refuse"  # type: ignore[assignment]
     map: Function | None = None
     """Your own function from a batch to `(inputs, targets)`, in place of `features` and `label`."""
+    augment: Function | None = None
+    """A further function of `(inputs, targets)`, for the training data alone."""
     partition: Any = None
     validation: Positive | None = None
     test: Positive | None = None
@@ -76,7 +78,10 @@ class Data(Reading, data.Supervised):
             splits["train"] = data.partition(splits["train"], how, labels=self.label if has_columns else None)
         if self.map:
             splits = {name: as_federated(own).map(self.map) for name, own in splits.items()}
-        return {_ARGUMENTS[name]: encode(own) if encode else own for name, own in splits.items()}
+        splits = {name: encode(own) if encode else own for name, own in splits.items()}
+        if self.augment:
+            splits["train"] = splits["train"].map(self.augment)
+        return {_ARGUMENTS[name]: own for name, own in splits.items()}
 
     def _supervised(self) -> data.Supervised:
         settings = self._given(data.Supervised)

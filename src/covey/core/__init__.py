@@ -2,10 +2,12 @@
 
 from covey.core.attack import Attack, Collusion, PoisonContext, View
 from covey.core.client import ClientContext, ClientRule, Descent, Outcome, Schedule
+from covey.core.compressor import CodecContext, Compressor, Malformed, Payload, Schema
 from covey.core.layout import Layout, Role, Slot, Weights
 from covey.core.matrix import Matrix
 from covey.core.part import Part, Record
 from covey.core.randomness import Key
+from covey.core.rate import RateSchedule
 from covey.core.server import Aggregator, Architecture, Sampler, ServerContext, ServerOptimizer, Skip, Trusted
 from covey.core.types import Batch, ClientId, State
 from covey.core.update import BUFFERS, DELTA, Sum, Update
@@ -20,18 +22,24 @@ __all__ = [
     "ClientContext",
     "ClientId",
     "ClientRule",
+    "CodecContext",
     "Collusion",
+    "Compressor",
     "Descent",
     "Key",
     "Layout",
+    "Malformed",
     "Matrix",
     "Outcome",
     "Part",
+    "Payload",
     "PoisonContext",
+    "RateSchedule",
     "Record",
     "Role",
     "Sampler",
     "Schedule",
+    "Schema",
     "ServerContext",
     "ServerOptimizer",
     "Skip",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import cycle, islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from covey.core.layout import Layout
 from covey.core.part import Fraction, Part
 from covey.core.randomness import Key
+from covey.core.rate import RateSchedule
 from covey.core.types import Batch, ClientId, Loss, State
 from covey.errors import SettingsError
 
@@ -117,6 +118,15 @@ class ClientRule(Part):
     def descent(self) -> Descent | None:
         """The SGD that `train` amounts to, if it does. The stacked engine runs this in its place."""
         return None
+
+    def in_round(self, round: int) -> Self:
+        """The rule with its `lr` as a number, if that is a schedule."""
+        lr = getattr(self, "lr", None)
+        return self.model_copy(update={"lr": lr(round)}) if isinstance(lr, RateSchedule) else self
+
+    def regularized(self, update: Tensor, parameters: Tensor) -> Tensor:
+        """The flat update plus any term that depends on the shared weights alone. A block's mean gets it once."""
+        return update
 
     def centralized(self, cohort: int, mean_size: float) -> tuple["ClientRule", int]:
         """The rule for one client with the pooled data, and the examples that make its round as much work."""

@@ -93,6 +93,9 @@ class Layout:
     def size(self, role: Role) -> int:
         return sum(slot.size for slot in self[role])
 
+    def dtype(self, role: Role) -> torch.dtype:
+        return self._dtypes[role]
+
     def empty(self, role: Role, device: torch.device | str = "cpu") -> Tensor:
         return torch.empty(self.size(role), dtype=self._dtypes[role], device=device)
 

@@ -38,6 +38,11 @@ class Matrix:
     def __len__(self) -> int:
         return len(self._basis.rows if self._mixing is None else self._mixing)
 
+    @property
+    def like(self) -> Tensor:
+        """A tensor with a row's shape, type and device."""
+        return self._basis.rows.like
+
     def mixed(self, mixing: Floats) -> "Matrix":
         """`mixing @ self`."""
         product = Matrix.__new__(Matrix)
@@ -61,14 +66,14 @@ class Matrix:
 
     def columnwise(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """`function(self)`, for a function that makes one value of each column and leaves its argument as it is."""
-        result = self._basis.rows.like.new_empty(self._basis.rows.like.shape)
+        result = self.like.new_empty(self.like.shape)
         for columns, part in self._basis.slabs() if self._mixing is None else self._tiles():
             result[columns] = function(part)
         return result
 
     def dense(self) -> Tensor:
         """All of it at once."""
-        return self._mix(self._basis.rows.columns(0, len(self._basis.rows.like)))
+        return self._mix(self._basis.rows.columns(0, len(self.like)))
 
     def reduced(self, function: Callable[[Tensor], Any], role: str) -> Tensor:
         """What a user's function makes of the dense matrix, as one more row."""
@@ -121,7 +126,7 @@ class Matrix:
     def _mix(self) -> Callable[[Tensor], Tensor]:
         if self._mixing is None:
             return lambda tile: tile
-        like, terms = self._basis.rows.like, max(1, np.count_nonzero(self._mixing, axis=1).max())
+        like, terms = self.like, max(1, np.count_nonzero(self._mixing, axis=1).max())
         mixing = torch.from_numpy(self._mixing).to(like.dtype)
         if terms > max(2, mixing.shape[1] // 16):
             mixing = mixing.to(like.device)

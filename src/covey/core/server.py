@@ -11,6 +11,7 @@ from covey.core.layout import Layout
 from covey.core.matrix import Matrix
 from covey.core.part import Fraction, Part
 from covey.core.randomness import Key
+from covey.core.rate import rate_in
 from covey.core.rows import Room
 from covey.core.types import State
 from covey.core.update import BUFFERS, DELTA, Sum, Update
@@ -64,6 +65,10 @@ class Sampler(Part):
     def sample(self, population: int, key: Key) -> Sequence[int]:
         """Distinct positions in `data.client_ids`."""
 
+    def in_round(self, population: int, key: Key, round: int) -> Sequence[int]:
+        """That round's sample, under the experiment's key. Override it if rounds depend on one another."""
+        return self.sample(population, key.fold("cohort", round))
+
     @abstractmethod
     def cohort_size(self, population: int) -> int:
         """The usual number of clients in a round. Raises `SettingsError` if the population cannot supply it."""
@@ -101,7 +106,7 @@ class ServerOptimizer(Stateful):
 
     def rate(self, round: int) -> float:
         """The learning rate in that round, by which Zeno tries an update. By default it is the setting `lr`."""
-        return float(getattr(self, "lr", 1.0))
+        return rate_in(getattr(self, "lr", 1.0), round)
 
 
 class Architecture(Part):

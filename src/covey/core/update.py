@@ -34,9 +34,14 @@ class Update:
     metrics: Tally = field(default_factory=Tally)
     error: str | None = None
     """What the client raised, if it was skipped for that. It has no weight then."""
+    flaw: str | None = None
+    """Why it has no tensors and is to be rejected, if that was found before screening."""
 
     def to(self, device: torch.device) -> "Update":
         return replace(self, tensors=to_device(self.tensors, device))
+
+    def with_delta(self, delta: Tensor) -> "Update":
+        return replace(self, tensors={**self.tensors, DELTA: delta})
 
     @property
     def nbytes(self) -> int:
@@ -59,6 +64,8 @@ def as_update(vector: object, like: Tensor, maker: str) -> Tensor:
 
 def fault(update: Update) -> str | None:
     """Why screening rejects this update, if it does."""
+    if update.flaw:
+        return update.flaw
     if update.weight == 0:
         return EMPTY
     if not 0 < update.weight < math.inf:

@@ -110,6 +110,26 @@ class Shards(Partitioner):
         return owners
 
 
+class OneClass(Partitioner):
+    """Each class is cut evenly among its own clients, of whom every class has as many (Rothchild et al., 2020)."""
+
+    kind: ClassVar[str] = "one-class"
+    by_class: ClassVar[bool] = True
+
+    def assign(self, classes: Integers, rng: Generator) -> Integers:
+        counts = np.bincount(classes)
+        each, odd = divmod(self.clients, len(counts))
+        if odd or each > counts.min():
+            raise SettingsError(
+                f"With one class for each client, clients must be a multiple of the {len(counts)} classes, and "
+                f"{len(counts) * counts.min()} at most, but is {self.clients}."
+            )
+        order = _shuffled_by(classes, rng)
+        owners = np.empty_like(classes)
+        owners[order] = classes[order] * each + np.arange(len(classes)) % each
+        return owners
+
+
 class Dirichlet(Partitioner):
     """Each class is shared among the clients in proportions p ~ Dir(alpha, ..., alpha).
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 
 from covey.core import Attack, Batch, ClientId, ClientRule, Key, PoisonContext, Schedule, State
+from covey.core.channel import Channel
 from covey.core.types import Loss, Metric, Split
 from covey.data import FederatedData
 from covey.engine.blueprint import Blueprint
@@ -23,6 +24,7 @@ class Job:
     key: Key
     merge: bool
     """Whether all that follows the clients is linear, so that a block may return their weighted mean."""
+    channel: Channel | None = None
     attack: Attack | None = None
     attackers: Set[ClientId] = frozenset()
     classes: int | None = None

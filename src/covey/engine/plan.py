@@ -68,7 +68,7 @@ def plan_engine(
     objective = Objective(job.loss, job.blueprint.layout)
     with forked_globals(job.key.fold("probe")), torch.enable_grad():
         pair = probe_pair(job, objective)
-        plain = Sequential(Replica(job.blueprint), objective, job.rule)
+        plain = Sequential(Replica(job.blueprint), objective, job.rule.in_round(1))
         layouts = [*filter(None, [with_channels_last(job, plain, weights, pair[0]) if on_cpu else None]), plain]
         found, channels_last, reason = None, len(layouts) > 1, "it was asked for"
         if engine == "auto" and (block or cohort) < 2:

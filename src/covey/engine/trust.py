@@ -24,7 +24,7 @@ SERVER = "trusted data"
 
 class Trust:
     def __init__(self, job: Job, data: FederatedData, plan: EnginePlan, device: str) -> None:
-        self.job = replace(job, population=data, merge=False, attackers=frozenset())
+        self.job = replace(job, population=data, merge=False, channel=None, attackers=frozenset())
         self._plan, self._device = replace(plan, survey=None), torch.device(device)
 
     @cached_property

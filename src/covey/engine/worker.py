@@ -2,17 +2,16 @@
 
 import platform
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from covey.core import DELTA, ClientId, State, Update, Weights
+from covey.core import ClientId, State, Update, Weights
 from covey.core.randomness import forked_globals
 from covey.core.timing import Stopwatch, stage, staged
 from covey.core.tree import to_device
 from covey.core.types import Split
-from covey.core.update import merged
 from covey.engine.blame import needing_memory
 from covey.engine.device import computing_on
 from covey.engine.evaluation import Shard, evaluate
@@ -24,6 +23,7 @@ from covey.engine.sequential import Sequential
 from covey.engine.stacked.engine import Stacked
 from covey.engine.stacked.stack import Bench
 from covey.engine.trainee import Trainee
+from covey.engine.upload import Upload
 from covey.engine.witness import Witness, differing
 from covey.errors import listed
 
@@ -68,7 +68,7 @@ class Worker:
             self._replica = Replica(
                 job.blueprint, self._device, channels_last=plan.channels_last, autocast=plan.autocast
             )
-        self._sequential = Sequential(self._replica, self._objective, job.rule, skips_errors)
+        self._skips_errors = skips_errors
 
     def __call__(self, weights: Weights, task: Block | Shard) -> Any:
         with needing_memory(task, self._device), computing_on(self._device), forked_globals(), torch.enable_grad():
@@ -80,40 +80,27 @@ class Worker:
                 return self._train(weights, task, BlockResult(notes=[*self._notes], seconds=stopwatch.seconds))
 
     def _train(self, weights: Weights, block: Block, result: BlockResult) -> BlockResult:
-        job = self._job
+        job, rule = self._job, self._job.rule.in_round(block.round)
+        sequential = Sequential(self._replica, self._objective, rule, self._skips_errors)
         with stage("data"):
             trainees = [job.trainee(client, block.round, self._objective, own) for client, own in block.clients.items()]
-        if self._plan.survey and job.rule.descent:
-            engine = Stacked(
-                Bench(self._replica, self._objective, job.rule.descent), self._plan.survey, self._sequential
-            )
+        if self._plan.survey and rule.descent:
+            engine = Stacked(Bench(self._replica, self._objective, rule.descent), self._plan.survey, sequential)
             updates = engine.train(trainees, weights, job.merges_early, result.notes.append)
         else:
-            updates = self._one_by_one(trainees, weights, result.states)
+            updates = _one_by_one(sequential, trainees, weights, result.states)
         with stage("encoding"):
-            updates = staged("training", updates)
-            if job.rule.worker_momentum:
-                updates = (self._with_momentum(update, block, result.states) for update in updates)
-            if job.merge and len(trainees) > 1:
-                result.updates = merged(updates)
-            else:  # a rule breaks ties by order, which must not depend on the engine
-                places = {client: place for place, client in enumerate(block.clients)}
-                result.updates = sorted(updates, key=lambda update: places[update.clients[0]])
+            result.updates = Upload(job, block.round, block.clients, result.states).of(
+                staged("training", updates), weights
+            )
         return result
 
-    def _with_momentum(self, update: Update, block: Block, states: dict[ClientId, State]) -> Update:
-        if not update.tensors:
-            return update
-        [client], beta = update.clients, self._job.rule.worker_momentum
-        momentum = update.tensors[DELTA] * (1 - beta)
-        if (earlier := (block.clients[client] or {}).get("momentum")) is not None:
-            momentum.add_(earlier.to(self._device), alpha=beta)
-        states.setdefault(client, {})["momentum"] = momentum
-        return replace(update, tensors={**update.tensors, DELTA: momentum})
 
-    def _one_by_one(self, trainees: list[Trainee], weights: Weights, states: dict[ClientId, State]) -> Iterator[Update]:
-        for trainee in trainees:
-            update, state = self._sequential.train(trainee, weights)
-            if state:
-                states[trainee.client] = state
-            yield update
+def _one_by_one(
+    engine: Sequential, trainees: list[Trainee], weights: Weights, states: dict[ClientId, State]
+) -> Iterator[Update]:
+    for trainee in trainees:
+        update, state = engine.train(trainee, weights)
+        if state:
+            states[trainee.client] = state
+        yield update

@@ -32,9 +32,9 @@ def _column_means(matrix: Tensor, kept: int, around_median: bool) -> Tensor:
     assert 0 < kept <= rows
     if not (extension.compiled and extension.serves(matrix)):
         return torch.cat([_twin(part, kept, around_median) for part in matrix.split(max(1, 2**22 // rows), dim=1)])
-    means, network = matrix.new_empty(columns), _network(rows, rows if around_median else kept)
+    means, comparators = matrix.new_empty(columns), network(rows, rows if around_median else kept)
     source = matrix if matrix.stride(1) == 1 else matrix.contiguous()
-    extension.compiled.column_means(source.numpy(), network, kept, around_median, means.numpy())
+    extension.compiled.column_means(source.numpy(), comparators, kept, around_median, means.numpy())
     return means
 
 
@@ -53,7 +53,7 @@ def _twin(matrix: Tensor, kept: int, around_median: bool) -> Tensor:
 
 
 @functools.lru_cache(maxsize=8)
-def _network(rows: int, middle: int) -> NDArray[np.int32]:
+def network(rows: int, middle: int) -> NDArray[np.int32]:
     """Pairs to put in order, one after another, until the `middle` ranks are right. The other ranks may stay wrong."""
     matters = abs(2 * np.arange(rows) + 1 - rows) < middle
     layers = [np.empty((0, 2), np.int32)]

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from covey.core import ServerContext, ServerOptimizer, State
-from covey.core.part import Fraction, Positive
+from covey.core.part import Fraction
+from covey.core.rate import Rate
 
 
 class SGD(ServerOptimizer):
@@ -15,7 +16,7 @@ class SGD(ServerOptimizer):
     """
 
     kind: ClassVar[str] = "sgd"
-    lr: Positive = 1.0
+    lr: Rate = 1.0
     momentum: Fraction = 0.0
 
     def init(self, parameters: Tensor) -> State:
@@ -25,4 +26,4 @@ class SGD(ServerOptimizer):
         if self.momentum:
             gradient = gradient.add(state["momentum"], alpha=self.momentum)
             state = {"momentum": gradient}
-        return context.parameters.sub(gradient, alpha=self.lr), state
+        return context.parameters.sub(gradient, alpha=self.rate(context.round)), state

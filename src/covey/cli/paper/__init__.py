@@ -2,8 +2,10 @@
 
 import typer
 
+from covey.cli.paper.fetchsgd import fetchsgd
 from covey.cli.paper.zeno import zeno
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 app.callback(help="Run a paper's experiment with its published program's flags.")(lambda: None)
 app.command()(zeno)
+app.command()(fetchsgd)

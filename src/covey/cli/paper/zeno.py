@@ -1,17 +1,14 @@
 """`covey paper zeno`: the script of Xie, Koyejo and Gupta, 2019."""
 
 import logging
-import shlex
-import sys
 import time
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import covey
 from covey.cli.options import Out, Overwrite, Set, Threads, Workers, as_settings, how
+from covey.cli.paper.flags import PrintConfig, count_examples, figure, flag, load_table, print_line, print_table
 
 if TYPE_CHECKING:
     from covey.config.text import Table
@@ -49,30 +46,26 @@ _FACTS = {
 }
 
 
-def _flag(name: str, help: str, **limits: Any) -> Any:
-    return typer.Option(*(f"--{own}" for own in name.split()), help=help, **limits)
-
-
 def zeno(
-    lr: Annotated[float, _flag("lr", "The learning rate.")],
-    nworkers: Annotated[int, _flag("nworkers", "The simulated workers.", min=1)],
-    nepochs: Annotated[int, _flag("nepochs", "Passes over the data by all workers together.", min=1)],
-    batch_size: Annotated[int, _flag("batch_size", "Examples per worker and step.", min=1)] = 100,
-    nbyz: Annotated[int, _flag("nbyz", "The faulty workers, who are the first ones.", min=0)] = 0,
-    byz_type: Annotated[Fault, _flag("byz_type", "Their fault.")] = Fault.none,
-    aggregation: Annotated[Rule, _flag("aggregation", "The rule.")] = Rule.mean,
-    zeno_size: Annotated[int, _flag("zeno_size", "The examples that Zeno scores on.", min=1)] = 4,
+    lr: Annotated[float, flag("lr", "The learning rate.")],
+    nworkers: Annotated[int, flag("nworkers", "The simulated workers.", min=1)],
+    nepochs: Annotated[int, flag("nepochs", "Passes over the data by all workers together.", min=1)],
+    batch_size: Annotated[int, flag("batch_size", "Examples per worker and step.", min=1)] = 100,
+    nbyz: Annotated[int, flag("nbyz", "The faulty workers, who are the first ones.", min=0)] = 0,
+    byz_type: Annotated[Fault, flag("byz_type", "Their fault.")] = Fault.none,
+    aggregation: Annotated[Rule, flag("aggregation", "The rule.")] = Rule.mean,
+    zeno_size: Annotated[int, flag("zeno_size", "The examples that Zeno scores on.", min=1)] = 4,
     rho_ratio: Annotated[
-        float | None, _flag("rho_ratio rho", "Zeno's rho is lr * batch_size / (rho_ratio * parameters).")
+        float | None, flag("rho_ratio rho", "Zeno's rho is lr * batch_size / (rho_ratio * parameters).")
     ] = None,
-    b: Annotated[int | None, _flag("b", "The updates that Zeno discards.", min=0)] = None,
-    iid: Annotated[int, _flag("iid", "1 reshuffles the shared pool in each epoch; 0 never does.", min=0, max=1)] = 1,
-    gpu: Annotated[int | None, _flag("gpu", "A GPU's index, or -1 for the CPU.", min=-1)] = None,
-    interval: Annotated[int, _flag("interval", "Epochs between evaluations.", min=1)] = 5,
-    seed: Annotated[int, _flag("seed", "Keys all randomness.", min=0)] = 0,
-    dataset: Annotated[Dataset, _flag("dataset", "The images.")] = Dataset.cifar10,
-    data: Annotated[Path | None, _flag("data", "Its files, in place of a download.", metavar="PATH")] = None,
-    print_config: Annotated[bool, _flag("print-config", "Print the experiment file, and train nothing.")] = False,
+    b: Annotated[int | None, flag("b", "The updates that Zeno discards.", min=0)] = None,
+    iid: Annotated[int, flag("iid", "1 reshuffles the shared pool in each epoch; 0 never does.", min=0, max=1)] = 1,
+    gpu: Annotated[int | None, flag("gpu", "A GPU's index, or -1 for the CPU.", min=-1)] = None,
+    interval: Annotated[int, flag("interval", "Epochs between evaluations.", min=1)] = 5,
+    seed: Annotated[int, flag("seed", "Keys all randomness.", min=0)] = 0,
+    dataset: Annotated[Dataset, flag("dataset", "The images.")] = Dataset.cifar10,
+    data: Annotated[Path | None, flag("data", "Its files, in place of a download.", metavar="PATH")] = None,
+    print_config: PrintConfig = False,
     out: Out = None,
     overwrite: Overwrite = False,
     settings: Set = None,
@@ -80,10 +73,7 @@ def zeno(
     threads: Threads = None,
 ) -> None:
     """Zeno: distributed SGD in which most workers may be faulty."""
-    import tomli_w
 
-    from covey.config.build import from_table
-    from covey.config.kinds import PARTS
     from covey.config.text import override
 
     if nbyz > nworkers:
@@ -135,29 +125,21 @@ def zeno(
     flags = as_settings("resources.", device=device, workers=workers, threads=threads)
     table = override(table, [*(settings or ()), *flags])
     if print_config:
-        PARTS["server"].build(table["server"])
-        if why := PARTS["aggregator"].build(table["aggregator"]).objection(nworkers):
-            raise covey.SettingsError(f"{why}. Raise --nworkers, or ask less of it.")
-        print(tomli_w.dumps(table), end="")
+        print_table(table, nworkers)
         return
-    print(shlex.join(["covey", *sys.argv[1:]]), flush=True)
-    file = from_table(table, Path.cwd(), "covey paper zeno")
+    file = load_table(table)
     report = _EpochLines({epoch_ends[epoch]: (epoch, [0, *epoch_ends][epoch]) for epoch in shown})
     report(file.experiment.run(table["rounds"], out, callbacks=[report], overwrite=overwrite, **how(file)))
 
 
 def _source(dataset: Dataset, path: Path | None) -> "tuple[Table, int]":
     """The `[data]` table, and the number of training examples."""
-    from covey.config.sources import Data
 
     source: Table = {"source": dataset.value, **({"features": ["image"]} if dataset is Dataset.cifar10 else {})}
     if path is None:
         return source, _FACTS[dataset][0]
     source["path"] = str(path.expanduser().resolve())
-    loaded = Data(**source, partition={"kind": "iid", "clients": 1}).load(Path.cwd(), 0)
-    if "test" not in loaded:
-        raise covey.DataError(f"{path} has no test data. Name the folder that holds all of {dataset}'s files.")
-    return source, int(loaded["data"].sizes.sum())
+    return source, count_examples(source)
 
 
 def _krum(workers: int, faulty: int) -> "Table":
@@ -193,14 +175,9 @@ class _EpochLines:
     def _show(self, epoch: int, rounds: list[dict[str, Any]]) -> None:
         if "test_accuracy" not in rounds[-1]:  # it ran under another --interval
             return
-        top1, top5, loss = (
-            float("nan") if rounds[-1].get(name) is None else rounds[-1][name]
-            for name in ("test_accuracy", "test_top5", "train_pooled_loss")
-        )
+        top1, top5, loss = (figure(rounds[-1], name) for name in ("test_accuracy", "test_top5", "train_pooled_loss"))
         seconds = sum(record["seconds"] for record in rounds)
-        over_the_bar = "\r\x1b[K" * sys.stdout.isatty()
-        print(
-            f"{over_the_bar}[Epoch {epoch}] validation: acc-top1={top1:f} acc-top5={top5:f}, loss={loss:f}, "
-            f"epoch_time={seconds:f}, elapsed={time.monotonic() - self._began:f}",
-            flush=True,
+        print_line(
+            f"[Epoch {epoch}] validation: acc-top1={top1:f} acc-top5={top5:f}, loss={loss:f}, "
+            f"epoch_time={seconds:f}, elapsed={time.monotonic() - self._began:f}"
         )

@@ -1,22 +1,5 @@
-/* Column-wise selection: a sorting network run down 64 columns at a time, so that each comparator is a few vector
- * minima and maxima. `selection.py` checks the arguments, and holds the torch twin that gives the same bits. */
-#define PY_SSIZE_T_CLEAN
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
-
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define FOR_EACH_CPU __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define FOR_EACH_CPU
-#endif
-#define INLINE static inline __attribute__((always_inline))
-#define EACH_LANE for (int lane = 0; lane < LANES; lane++)
-
-enum { LANES = 64, LINE_BYTES = 64, LINE_FLOATS = LINE_BYTES / sizeof(float) };
-typedef float Lanes[LANES] __attribute__((aligned(LINE_BYTES)));
+/* Column-wise selection, 64 columns at a time. `selection.py` holds the torch twin that gives the same bits. */
+#include "loops.h"
 
 typedef struct {
     const char *values;
@@ -26,18 +9,6 @@ typedef struct {
     int around_median;
     float *means;
 } Selection;
-
-INLINE void order(float *restrict low, float *restrict high) {
-    EACH_LANE {
-        float a = low[lane], b = high[lane];
-        low[lane] = a < b ? a : b;
-        high[lane] = a > b ? a : b;
-    }
-}
-
-INLINE void add_middle(const Lanes *sorted, Py_ssize_t rows, Py_ssize_t kept, float *restrict sum) {
-    for (Py_ssize_t rank = (rows - kept) / 2; rank < (rows + kept) / 2; rank++) EACH_LANE sum[lane] += sorted[rank][lane];
-}
 
 /* The nearest values are neighbours in rank, so they hold exactly one of the ranks r, r + kept, r + 2 kept, ... */
 INLINE void add_nearest(const Lanes *sorted, Py_ssize_t rows, Py_ssize_t kept, float *restrict sum) {
@@ -66,8 +37,7 @@ FOR_EACH_CPU static void select_columns(Selection task, Lanes *tile) {
             /* There are more rows than a CPU follows by itself. */
             for (int ahead = 0; ahead < LANES; ahead += LINE_FLOATS) __builtin_prefetch(source + 2 * LANES + ahead, 0, 2);
         }
-        for (const int32_t *pair = task.network; pair < task.network + 2 * task.comparators; pair += 2)
-            order(tile[pair[0]], tile[pair[1]]);
+        sort_lanes(tile, task.network, task.comparators);
         Lanes sum = {0};
         (task.around_median ? add_nearest : add_middle)(tile, task.rows, task.kept, sum);
         EACH_LANE sum[lane] /= (float)task.kept;
@@ -75,7 +45,7 @@ FOR_EACH_CPU static void select_columns(Selection task, Lanes *tile) {
     }
 }
 
-static PyObject *column_means(PyObject *module, PyObject *arguments) {
+PyObject *column_means(PyObject *module, PyObject *arguments) {
     PyObject *source, *result = NULL;
     Py_buffer matrix, network, means;
     Selection task;
@@ -99,8 +69,3 @@ static PyObject *column_means(PyObject *module, PyObject *arguments) {
     PyBuffer_Release(&means);
     return result;
 }
-
-static PyMethodDef functions[] = {{"column_means", column_means, METH_VARARGS, NULL}, {NULL}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_compiled", NULL, 0, functions};
-
-PyMODINIT_FUNC PyInit__compiled(void) { return PyModuleDef_Init(&definition); }

@@ -1,0 +1,59 @@
+"""What the papers' commands share."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import covey
+
+if TYPE_CHECKING:
+    from covey.config.text import Table
+
+
+def flag(names: str, help: str = "", **limits: Any) -> Any:
+    """An option that keeps its published spelling, underscores and all."""
+    return typer.Option(*(f"--{name}" for name in names.split()), help=help, **limits)
+
+
+PrintConfig = Annotated[bool, flag("print-config", "Print the experiment file, and train nothing.")]
+
+
+def count_examples(source: "Table") -> int:
+    """The training examples in the files that a `[data]` table names."""
+    from covey.config.sources import Data
+
+    loaded = Data(**source, partition={"kind": "iid", "clients": 1}).load(Path.cwd(), 0)
+    if "test" not in loaded:
+        raise covey.DataError(f"{source['path']} has no test data. Name the folder that holds all the dataset's files.")
+    return int(loaded["data"].sizes.sum())
+
+
+def print_table(table: "Table", cohort: int) -> None:
+    """As an experiment file, after the checks that need no data."""
+    import tomli_w
+
+    from covey.config.kinds import PARTS
+
+    parts = {name: family.build(table[name]) for name, family in PARTS.items() if name in table}
+    if why := "aggregator" in parts and parts["aggregator"].objection(cohort):
+        raise covey.SettingsError(f"{why}. Use more workers, or ask less of it.")
+    print(tomli_w.dumps(table), end="")
+
+
+def load_table(table: "Table") -> "covey.ExperimentFile":
+    from covey.config.build import from_table
+
+    print(shlex.join(["covey", *sys.argv[1:]]), flush=True)
+    return from_table(table, Path.cwd(), " ".join(["covey", *sys.argv[1:3]]))
+
+
+def print_line(text: str) -> None:
+    """On a terminal it takes the place of the progress bar, which is then drawn again."""
+    print("\r\x1b[K" * sys.stdout.isatty() + text, flush=True)
+
+
+def figure(record: dict[str, Any], name: str) -> float:
+    return float("nan") if record.get(name) is None else float(record[name])

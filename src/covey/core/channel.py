@@ -1,0 +1,82 @@
+"""A compressor fitted to one model and seed: the way from a client's update to what the aggregator sees."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from covey.core.compressor import CodecContext, Compressor, Malformed, payload_bytes
+from covey.core.layout import Layout, Role
+from covey.core.randomness import Key
+from covey.core.references import name_of
+from covey.core.types import ClientId, State
+from covey.core.update import BUFFERS, DELTA, Update, as_update, fault, is_finite
+from covey.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class Channel:
+    compressor: Compressor
+    layout: Layout
+    key: Key
+
+    @property
+    def size(self) -> int:
+        return self.layout.size(Role.TRAINED)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layout.dtype(Role.TRAINED)
+
+    @property
+    def upload_bytes(self) -> int:
+        return payload_bytes(self._schema)
+
+    def like_decoded(self, parameters: Tensor) -> Tensor:
+        """A tensor with the shape, type and device of what the aggregator sees."""
+        if self.compressor.in_model_space:
+            return parameters
+        return parameters.new_zeros(()).expand(self.compressor.decoded_size(self.size))
+
+    def send(self, update: Update, round: int, state: State) -> tuple[Update, State]:
+        """A lossy codec could hide a NaN, and keep it in its error, so a faulty update is reported and not encoded."""
+        if why := fault(update):
+            return replace(update, tensors={}, flaw=why), {}
+        payload, state = self.compressor.encode(update.tensors[DELTA], state, self._context(round, update.clients[0]))
+        encoded = replace(update, tensors={**payload, BUFFERS: update.tensors[BUFFERS]})
+        if not self._fits(encoded):
+            raise SettingsError(f"{name_of(self.compressor)} made a payload that its own schema does not describe.")
+        return encoded, state
+
+    def receive(self, update: Update, round: int) -> Update:
+        if not update.tensors and (update.error or fault(update)):
+            return update
+        try:
+            if not self._fits(update):
+                raise Malformed
+            payload = {name: tensor for name, tensor in update.tensors.items() if name != BUFFERS}
+            vector = self.compressor.decode(payload, self._context(round, update.clients[0]))
+        except Malformed:
+            return replace(update, tensors={}, flaw="malformed payload")
+        like = self.like_decoded(update.tensors[BUFFERS].new_empty((), dtype=self.dtype).expand(self.size))
+        vector = as_update(vector, like, f"{name_of(self.compressor)}.decode")
+        return replace(update, tensors={DELTA: vector, BUFFERS: update.tensors[BUFFERS]})
+
+    def carry(self, forged: Tensor, round: int, client: ClientId) -> Tensor:
+        """An attacker can send only what the codec can express."""
+        return self.compressor.nearest(forged, self._context(round, client)) if is_finite(forged) else forged
+
+    def recover(self, aggregate: Tensor, state: State, round: int) -> tuple[Tensor, State]:
+        return self.compressor.recover(aggregate, state, self._context(round))
+
+    @property
+    def _schema(self) -> dict[str, tuple[int, torch.dtype]]:
+        buffers = self.layout.size(Role.AVERAGED), self.layout.dtype(Role.AVERAGED)
+        return {**self.compressor.payload_schema(self.size, self.dtype), BUFFERS: buffers}
+
+    def _fits(self, update: Update) -> bool:
+        found = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in update.tensors.items()}
+        return found == {name: ((length,), dtype) for name, (length, dtype) in self._schema.items()}
+
+    def _context(self, round: int, *client: ClientId) -> CodecContext:
+        return CodecContext(self.size, self.dtype, self.key, self.key.fold(round, *client))

@@ -1,0 +1,50 @@
+"""The bytes that a round would move if each client were on its own machine."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core import State, Weights
+from covey.core.channel import Channel
+from covey.core.compressor import index_type
+from covey.core.tree import total_bytes
+
+
+def with_changes(state: State, before: Tensor, after: Tensor, round: int) -> State:
+    """For each value, the last round that changed it."""
+    return {"changed": torch.where(before != after, round, state.get("changed", 0)).int()}
+
+
+class Traffic:
+    """Under a compressor, a client that returns fetches what has changed since it last did, if that is less.
+
+    When each value last changed is the server's state. When each client last came follows from the seed, so it is not.
+    """
+
+    def __init__(self, channel: Channel | None, population: int, sampled: Callable[[int], Sequence[int]]) -> None:
+        self._channel, self._sampled = channel, sampled
+        self._last_seen, self._known_rounds = np.zeros(population if channel else 0, np.int32), 0
+
+    def figures(self, state: State, weights: Weights, round: int, uploads: int) -> dict[str, int]:
+        """Of the round that starts from this state. Rounds are asked for in order."""
+        cohort = self._sampled(round)
+        if not self._channel:
+            return {"bytes_down": len(cohort) * total_bytes(weights)}
+        for earlier in range(self._known_rounds + 1, round):  # after a resume
+            self._last_seen[np.asarray(self._sampled(earlier), int)] = earlier
+        last_seen = self._last_seen[positions := np.asarray(cohort, int)]
+        self._last_seen[positions], self._known_rounds = round, round
+
+        by_round = (
+            np.bincount(state["changed"].cpu().numpy(), minlength=round + 1) if state else np.zeros(round + 1, int)
+        )
+        changed = by_round[::-1].cumsum()[::-1][np.maximum(last_seen, 1)]
+        size, whole = self._channel.size, weights.trained.nbytes
+        sparse = np.minimum(changed * (index_type(size).itemsize + weights.trained.itemsize), whole)
+        return {
+            "bytes_down": int(np.where(last_seen, sparse, whole).sum()) + len(cohort) * weights.buffers.nbytes,
+            "ideal_bytes_up": uploads * self._channel.compressor.ideal_bits(size) // 8,
+            "ideal_bytes_down": 4 * int(changed.sum()),
+        }
