@@ -1,5 +1,6 @@
 """Rules that treat each coordinate by itself."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
@@ -47,16 +48,18 @@ class MeanAroundMedian(MatrixRule):
         return Verdict(*around_median(updates, kept=len(updates) - self.f))
 
 
-def around_median(updates: Matrix, kept: int) -> tuple[Tensor, Floats]:
-    sample = updates.sample()
-    shares = _shares((sample - selection.median(sample)).abs(), 0, kept)
+def around_median(updates: Matrix, kept: int) -> tuple[Tensor, Callable[[], Floats]]:
+    def shares() -> Floats:
+        sample = updates.sample()
+        return _shares((sample - selection.median(sample)).abs(), 0, kept)
+
     return updates.columnwise(lambda tile: selection.mean_around_median(tile, kept)), shares
 
 
 def _middle(updates: Matrix, dropped: int) -> Verdict:
     kept = len(updates) - 2 * dropped
-    shares = _shares(updates.sample(), dropped, dropped + kept)
-    return Verdict(updates.columnwise(lambda tile: selection.mean_of_middle(tile, kept)), shares)
+    vector = updates.columnwise(lambda tile: selection.mean_of_middle(tile, kept))
+    return Verdict(vector, lambda: _shares(updates.sample(), dropped, dropped + kept))
 
 
 def _shares(sample: Tensor, first: int, stop: int) -> Floats:

@@ -74,7 +74,7 @@ class Bulyan(MatrixRule):
             left = np.delete(left, scores.argmin())
         picks = np.delete(np.eye(len(updates)), left, axis=0)
         vector, shares = around_median(updates.mixed(picks), kept=len(updates) - 4 * self.f)
-        return Verdict(vector, shares @ picks)
+        return Verdict(vector, lambda: shares() @ picks)
 
 
 def _scores(squared_distances: Floats, neighbors: int) -> Floats:

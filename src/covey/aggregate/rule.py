@@ -1,8 +1,9 @@
 """What all rules share that see a round's updates at once: screening's toll on f, the stages in front, the buffers."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -25,8 +26,9 @@ from covey.kernels.selection import median
 @dataclass(frozen=True)
 class Verdict:
     vector: Tensor
-    shares: Floats | None = None
-    """How much of a say each row had, if the rule can tell. None at all means that the row was discarded."""
+    shares: Floats | Callable[[], Floats] | None = None
+    """How much of a say each row had, if the rule can tell. None at all means that the row was discarded.
+    A function is called only if someone asks."""
     state: State = field(default_factory=dict)
 
     @classmethod
@@ -59,7 +61,8 @@ class MatrixRule(Stage, Aggregator):
                 clients.append(update.clients[0])
                 buffers.append(update.tensors[BUFFERS])
             verdict = self._judge(Matrix(collector.rows()), state, context)
-        shares = None if verdict.shares is None else dict(zip(clients, verdict.shares.tolist(), strict=True))
+            found = _value(verdict.shares) if verdict.shares is not None else None
+        shares = None if found is None else dict(zip(clients, found.tolist(), strict=True))
         return Sum({DELTA: verdict.vector, BUFFERS: median(torch.stack(buffers))}, 1.0, shares), verdict.state
 
     def preview(self, matrix: Matrix, weights: Sequence[float], state: State, context: ServerContext) -> Tensor:
@@ -103,9 +106,17 @@ class MatrixRule(Stage, Aggregator):
         result = rule.combine(matrix, state, context)
         verdict = result if isinstance(result, Verdict) else Verdict(result)
         verdict = replace(verdict, vector=as_update(verdict.vector, matrix.like, f"The rule {name_of(self)}"))
-        if (shares := verdict.shares) is None:
-            return verdict
-        for mixing in reversed(mixings):  # clipping shortens a row, and leaves it its say
-            totals = mixing.sum(1)
-            shares = shares / np.where(totals, totals, np.inf) @ mixing
-        return replace(verdict, shares=shares / (shares.sum() or 1))
+        return verdict if verdict.shares is None else replace(verdict, shares=partial(_traced, verdict.shares, mixings))
+
+
+def _value(shares: Floats | Callable[[], Floats]) -> Floats:
+    return shares() if callable(shares) else np.asarray(shares, np.float64)
+
+
+def _traced(found: Floats | Callable[[], Floats], mixings: list[Floats]) -> Floats:
+    """The shares of the updates that came, from those of the rows that the rule saw."""
+    shares = _value(found)
+    for mixing in reversed(mixings):  # clipping shortens a row, and leaves it its say
+        totals = mixing.sum(1)
+        shares = shares / np.where(totals, totals, np.inf) @ mixing
+    return shares / (float(shares.sum()) or 1)

@@ -142,6 +142,7 @@ class _Basis:
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self._tile_width = 64 * max(4, SLAB_VALUES // _TILES_PER_SLAB // 64 // len(rows))
+        self._step = self._tile_width * (1 if rows.like.is_cpu else _TILES_PER_SLAB)  # a GPU prefers few launches
 
     def slabs(self) -> Iterator[tuple[slice, Tensor]]:
         width = self._tile_width * _TILES_PER_SLAB
@@ -150,7 +151,7 @@ class _Basis:
 
     def tiles(self) -> Iterator[tuple[slice, Tensor]]:
         for columns, slab in self.slabs():
-            width = self._tile_width if slab.is_cpu else slab.shape[1]  # a GPU prefers few launches
+            width = self._step
             for start in range(0, slab.shape[1], width):
                 yield slice(columns.start + start, columns.start + start + width), slab[:, start : start + width]
 
@@ -165,12 +166,18 @@ class _Basis:
 
     def _gram(self, dtype: torch.dtype) -> Floats:
         def product(tile: Tensor) -> Tensor:
-            centred = tile.new_empty(len(tile) + 1, tile.shape[1], dtype=dtype)
+            centred = room[: (len(tile) + 1) * tile.shape[1]].view(len(tile) + 1, -1)
             centred[-1] = median(tile)
             torch.sub(tile, centred[-1], out=centred[:-1])
-            return (centred @ centred.T).double()
+            if not centred.is_cpu or torch.get_num_threads() > 1:  # two libraries' threads would fight
+                return (centred @ centred.T).double()
+            values = centred.numpy()  # NumPy sees that the product is symmetric, and does half the work
+            return torch.from_numpy(values @ values.T).double()
 
-        return _symmetric(_total(product(tile) for _, tile in self.tiles()))
+        like = self.rows.like
+        room = like.new_empty((len(self.rows) + 1) * min(len(like), self._step), dtype=dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return _symmetric(_total(product(tile) for _, tile in self.tiles()))
 
 
 def _total(terms: Iterator[Tensor]) -> Floats:

@@ -2,10 +2,9 @@
 #include "loops.h"
 
 typedef struct {
-    const char *values;
-    Py_ssize_t rows, columns, row_bytes;
-    const int32_t *network;
-    Py_ssize_t comparators, kept;
+    const float *values;
+    Py_ssize_t rows, columns, stride, kept;
+    Py_buffer *network;
     int around_median;
     float *means;
 } Selection;
@@ -24,20 +23,22 @@ INLINE void add_nearest(const Lanes *sorted, Py_ssize_t rows, Py_ssize_t kept, f
     }
 }
 
-FOR_EACH_CPU static void select_columns(Selection task, Lanes *tile) {
-    for (Py_ssize_t column = 0; column < task.columns; column += LANES) {
-        size_t bytes = sizeof(float) * (task.columns - column < LANES ? task.columns - column : LANES);
-        for (Py_ssize_t row = 0; row < task.rows; row++) {
-            const float *source = (const float *)(task.values + row * task.row_bytes) + column;
-            if (bytes < sizeof(Lanes)) {
-                memcpy(tile[row], source, bytes);
-                continue;
-            }
-            EACH_LANE tile[row][lane] = source[lane];
+FOR_EACH_CPU static void select_columns(const void *given, Py_ssize_t part, Lanes *tile) {
+    Selection task = *(const Selection *)given;
+    Lanes *padded = tile + task.rows;
+    for (Py_ssize_t column = part * STRETCH; column < least(task.columns, (part + 1) * STRETCH); column += LANES) {
+        size_t bytes = sizeof(float) * least(LANES, task.columns - column);
+        const float *source = task.values + column;
+        if (bytes < sizeof(Lanes)) {
+            memset(padded, 0, task.rows * sizeof(Lanes));
+            for (Py_ssize_t row = 0; row < task.rows; row++) memcpy(padded[row], source + row * task.stride, bytes);
+            sort_lanes(*padded, LANES, task.rows, task.network, tile);
+        } else {
             /* There are more rows than a CPU follows by itself. */
-            for (int ahead = 0; ahead < LANES; ahead += LINE_FLOATS) __builtin_prefetch(source + 2 * LANES + ahead, 0, 2);
+            for (Py_ssize_t row = 0; row < task.rows; row++)
+                for (int ahead = LANES; ahead < 2 * LANES; ahead += LINE_FLOATS) __builtin_prefetch(source + row * task.stride + ahead, 0, 2);
+            sort_lanes(source, task.stride, task.rows, task.network, tile);
         }
-        sort_lanes(tile, task.network, task.comparators);
         Lanes sum = {0};
         (task.around_median ? add_nearest : add_middle)(tile, task.rows, task.kept, sum);
         EACH_LANE sum[lane] /= (float)task.kept;
@@ -49,20 +50,13 @@ PyObject *column_means(PyObject *module, PyObject *arguments) {
     PyObject *source, *result = NULL;
     Py_buffer matrix, network, means;
     Selection task;
-    if (!PyArg_ParseTuple(arguments, "Oy*npw*", &source, &network, &task.kept, &task.around_median, &means)) return NULL;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "Oy*npw*i", &source, &network, &task.kept, &task.around_median, &means, &threads))
+        return NULL;
     if (PyObject_GetBuffer(source, &matrix, PyBUF_STRIDES) == 0) {
         task.values = matrix.buf, task.rows = matrix.shape[0], task.columns = matrix.shape[1];
-        task.row_bytes = matrix.strides[0], task.means = means.buf;
-        task.network = network.buf, task.comparators = network.len / (2 * sizeof(int32_t));
-        Lanes *tile = aligned_alloc(LINE_BYTES, task.rows * sizeof(Lanes));
-        if (tile) {
-            Py_BEGIN_ALLOW_THREADS
-            memset(tile, 0, task.rows * sizeof(Lanes));
-            select_columns(task, tile);
-            Py_END_ALLOW_THREADS
-        }
-        result = tile ? Py_NewRef(Py_None) : PyErr_NoMemory();
-        free(tile);
+        task.stride = matrix.strides[0] / (Py_ssize_t)sizeof(float), task.means = means.buf, task.network = &network;
+        result = share_out(select_columns, &task, (task.columns + STRETCH - 1) / STRETCH, 2 * task.rows, threads);
         PyBuffer_Release(&matrix);
     }
     PyBuffer_Release(&network);

@@ -34,7 +34,9 @@ def _column_means(matrix: Tensor, kept: int, around_median: bool) -> Tensor:
         return torch.cat([_twin(part, kept, around_median) for part in matrix.split(max(1, 2**22 // rows), dim=1)])
     means, comparators = matrix.new_empty(columns), network(rows, rows if around_median else kept)
     source = matrix if matrix.stride(1) == 1 else matrix.contiguous()
-    extension.compiled.column_means(source.numpy(), comparators, kept, around_median, means.numpy())
+    extension.compiled.column_means(
+        source.numpy(), comparators, kept, around_median, means.numpy(), torch.get_num_threads()
+    )
     return means
 
 
@@ -55,18 +57,24 @@ def _twin(matrix: Tensor, kept: int, around_median: bool) -> Tensor:
 @functools.lru_cache(maxsize=8)
 def network(rows: int, middle: int) -> NDArray[np.int32]:
     """Pairs to put in order, one after another, until the `middle` ranks are right. The other ranks may stay wrong."""
+    assert extension.compiled
     matters = abs(2 * np.arange(rows) + 1 - rows) < middle
     layers = [np.empty((0, 2), np.int32)]
-    for pairs in reversed(list(_merge_exchange(rows))):
+    for pairs in reversed(list(_merge_exchange(rows, extension.compiled.sorts_at_once()))):
         layers.append(pairs[matters[pairs].any(1)])
         matters[layers[-1]] = True
     return np.concatenate(layers[::-1])
 
 
-def _merge_exchange(rows: int) -> Iterator[NDArray[np.int32]]:
-    """Batcher's sorting network for any number of rows, in layers of disjoint pairs."""
+def _merge_exchange(rows: int, built_in: int) -> Iterator[NDArray[np.int32]]:
+    """Batcher's sorting network for any number of rows, in layers of disjoint pairs.
+
+    The first stages, which sort groups of up to `built_in` rows, are left out: the extension has them in its code.
+    """
     powers = [1 << bit for bit in reversed(range((rows - 1).bit_length()))]
     for done, bit in enumerate(powers):
+        if built_in * bit >= rows:
+            continue
         for distance, wanted in [(bit, 0), *((larger - bit, bit) for larger in powers[:done])]:
             low = np.flatnonzero(np.arange(rows - distance) & bit == wanted)
             yield np.stack([low, low + distance], axis=1, dtype=np.int32)

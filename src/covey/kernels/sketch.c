@@ -1,7 +1,7 @@
 /* The rotated count sketch of `sketch.py`, which holds the torch twin that gives the same bits. */
 #include "loops.h"
 
-enum { WORD = 32, STRETCH = 4096 };
+enum { WORD = 32 };
 
 typedef struct {
     int64_t rotation, first_seed, second_seed;
@@ -11,6 +11,8 @@ typedef struct {
     float *vector, *table;
     const Draw *draws; /* one for each piece and row */
     Py_ssize_t size, rows, columns;
+    Py_buffer *network;
+    Py_ssize_t parts;
 } Sketch;
 
 typedef union {
@@ -18,7 +20,7 @@ typedef union {
     uint32_t bits;
 } Float;
 
-INLINE Py_ssize_t least(Py_ssize_t a, Py_ssize_t b) { return a < b ? a : b; }
+INLINE Py_ssize_t stretches(Sketch task) { return (task.columns + STRETCH - 1) / STRETCH; }
 
 INLINE uint32_t mix(uint32_t x) {
     x = (x ^ x >> 16) * 0x21f0aaadu;
@@ -38,35 +40,35 @@ INLINE float with_sign(float value, uint32_t word, uint32_t place) {
     return number.value;
 }
 
-/* A stretch of the vector stays in the cache while all rows take it, and every access is sequential. */
-FOR_EACH_CPU static void add_to_table(Sketch task) {
-    uint32_t words[STRETCH / WORD];
-    for (Py_ssize_t piece = 0; piece * task.columns < task.size; piece++) {
-        Py_ssize_t length = least(task.columns, task.size - piece * task.columns);
-        for (Py_ssize_t start = 0; start < length; start += STRETCH) {
-            Py_ssize_t count = least(STRETCH, length - start);
-            for (Py_ssize_t row = 0; row < task.rows; row++) {
-                Draw draw = task.draws[piece * task.rows + row];
-                const float *restrict values = task.vector + piece * task.columns + start;
-                float *restrict cells = task.table + row * task.columns;
-                Py_ssize_t cell = (start + draw.rotation) % task.columns;
-                hash_words(draw, start, count, words);
-                for (Py_ssize_t at = 0; at < count; at += WORD) {
-                    uint32_t word = words[at / WORD];
-                    if (at + WORD <= count && cell + WORD < task.columns) {
-#pragma GCC unroll 1
-                        for (int place = 0; place < WORD; place++)
-                            cells[cell + place] += with_sign(values[at + place], word, place);
-                        cell += WORD;
-                        continue;
-                    }
-                    for (int place = 0; place < least(WORD, count - at); place++) {
-                        cells[cell] += with_sign(values[at + place], word, place);
-                        cell = cell + 1 < task.columns ? cell + 1 : 0;
-                    }
-                }
-            }
+INLINE void add_signed(const float *restrict values, Py_ssize_t start, Py_ssize_t stop, Draw draw, float *restrict cells) {
+    uint32_t words[STRETCH / WORD + 1];
+    Py_ssize_t at = start - start % WORD;
+    hash_words(draw, at, stop - at, words);
+    for (uint32_t *word = words; at < stop; at += WORD, word++) {
+        if (at >= start && at + WORD <= stop) {
+#pragma GCC unroll 4
+            for (int place = 0; place < WORD; place++) cells[at - start + place] += with_sign(values[at + place], *word, place);
+        } else {
+            for (Py_ssize_t own = at < start ? start : at; own < least(at + WORD, stop); own++)
+                cells[own - start] += with_sign(values[own], *word, own - at);
         }
+    }
+}
+
+/* A part is some of the rows. A stretch of the vector stays in the cache while each of them takes it. */
+FOR_EACH_CPU static void add_to_rows(const void *given, Py_ssize_t part, Lanes *unused) {
+    Sketch task = *(const Sketch *)given;
+    for (Py_ssize_t piece = 0; piece * task.columns < task.size; piece++) {
+        const float *values = task.vector + piece * task.columns;
+        Py_ssize_t length = least(task.columns, task.size - piece * task.columns);
+        for (Py_ssize_t start = 0; start < length; start += STRETCH)
+            for (Py_ssize_t row = part; row < task.rows; row += task.parts) {
+                Draw draw = task.draws[piece * task.rows + row];
+                Py_ssize_t stop = least(start + STRETCH, length), cell = (start + draw.rotation) % task.columns;
+                Py_ssize_t wrap = least(stop, start + task.columns - cell);
+                add_signed(values, start, wrap, draw, task.table + row * task.columns + cell);
+                if (wrap < stop) add_signed(values, wrap, stop, draw, task.table + row * task.columns);
+            }
     }
 }
 
@@ -80,53 +82,49 @@ INLINE void read_cells(Sketch task, Draw draw, Py_ssize_t row, Py_ssize_t start,
         return;
     }
     for (int at = 0; at < LANES; at += WORD)
-#pragma GCC unroll 1
+#pragma GCC unroll 4
         for (int place = 0; place < WORD; place++) lanes[at + place] = with_sign(cells[cell + at + place], words[at / WORD], place);
 }
 
-FOR_EACH_CPU static void take_medians(Sketch task, const int32_t *network, Py_ssize_t comparators, Lanes *tile) {
-    Py_ssize_t kept = 2 - task.rows % 2;
-    for (Py_ssize_t piece = 0; piece * task.columns < task.size; piece++) {
-        Py_ssize_t length = least(task.columns, task.size - piece * task.columns);
-        for (Py_ssize_t start = 0; start < length; start += LANES) {
-            for (Py_ssize_t row = 0; row < task.rows; row++)
-                read_cells(task, task.draws[piece * task.rows + row], row, start, tile[row]);
-            sort_lanes(tile, network, comparators);
-            Lanes sum = {0};
-            add_middle(tile, task.rows, kept, sum);
-            EACH_LANE sum[lane] *= kept == 1 ? 1.0f : 0.5f;
-            memcpy(task.vector + piece * task.columns + start, sum, sizeof(float) * least(LANES, length - start));
-        }
+/* A part is a stretch of one piece. */
+FOR_EACH_CPU static void take_medians(const void *given, Py_ssize_t part, Lanes *tile) {
+    Sketch task = *(const Sketch *)given;
+    Py_ssize_t piece = part / stretches(task), first = part % stretches(task) * STRETCH, kept = 2 - task.rows % 2;
+    Py_ssize_t stop = least(first + STRETCH, least(task.columns, task.size - piece * task.columns));
+    for (Py_ssize_t start = first; start < stop; start += LANES) {
+        for (Py_ssize_t row = 0; row < task.rows; row++)
+            read_cells(task, task.draws[piece * task.rows + row], row, start, tile[row]);
+        sort_lanes(*tile, LANES, task.rows, task.network, tile + task.rows);
+        Lanes sum = {0};
+        add_middle(tile + task.rows, task.rows, kept, sum);
+        EACH_LANE sum[lane] *= kept == 1 ? 1.0f : 0.5f;
+        memcpy(task.vector + piece * task.columns + start, sum, sizeof(float) * least(LANES, stop - start));
     }
 }
 
-static Sketch described(Py_buffer vector, Py_buffer table, Py_buffer draws, Py_ssize_t rows) {
-    return (Sketch){vector.buf, table.buf, draws.buf, vector.len / sizeof(float), rows, table.len / sizeof(float) / rows};
+static Sketch described(Py_buffer vector, Py_buffer table, Py_buffer draws, Py_ssize_t rows, Py_buffer *network) {
+    Py_ssize_t size = vector.len / sizeof(float), columns = table.len / sizeof(float) / rows;
+    return (Sketch){vector.buf, table.buf, draws.buf, size, rows, columns, network};
 }
 
 PyObject *sketch(PyObject *module, PyObject *arguments) {
     Py_buffer vector, table, draws;
-    Py_ssize_t rows;
-    if (!PyArg_ParseTuple(arguments, "y*w*y*n", &vector, &table, &draws, &rows)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    add_to_table(described(vector, table, draws, rows));
-    Py_END_ALLOW_THREADS
+    int rows, threads;
+    if (!PyArg_ParseTuple(arguments, "y*w*y*ii", &vector, &table, &draws, &rows, &threads)) return NULL;
+    Sketch task = described(vector, table, draws, rows, NULL);
+    task.parts = least(rows, threads);
+    PyObject *result = share_out(add_to_rows, &task, task.parts, 0, threads);
     PyBuffer_Release(&vector), PyBuffer_Release(&table), PyBuffer_Release(&draws);
-    Py_RETURN_NONE;
+    return result;
 }
 
 PyObject *estimate(PyObject *module, PyObject *arguments) {
     Py_buffer vector, table, draws, network;
-    Py_ssize_t rows;
-    if (!PyArg_ParseTuple(arguments, "w*y*y*ny*", &vector, &table, &draws, &rows, &network)) return NULL;
-    Lanes *tile = aligned_alloc(LINE_BYTES, rows * sizeof(Lanes));
-    if (tile) {
-        Py_BEGIN_ALLOW_THREADS
-        take_medians(described(vector, table, draws, rows), network.buf, network.len / (2 * sizeof(int32_t)), tile);
-        Py_END_ALLOW_THREADS
-    }
-    PyObject *result = tile ? Py_NewRef(Py_None) : PyErr_NoMemory();
-    free(tile);
+    int rows, threads;
+    if (!PyArg_ParseTuple(arguments, "w*y*y*iy*i", &vector, &table, &draws, &rows, &network, &threads)) return NULL;
+    Sketch task = described(vector, table, draws, rows, &network);
+    Py_ssize_t pieces = (task.size + task.columns - 1) / task.columns;
+    PyObject *result = share_out(take_medians, &task, pieces * stretches(task), 2 * task.rows, threads);
     PyBuffer_Release(&vector), PyBuffer_Release(&table), PyBuffer_Release(&draws), PyBuffer_Release(&network);
     return result;
 }

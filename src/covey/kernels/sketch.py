@@ -55,7 +55,7 @@ class CountSketch:
         vector = _checked(vector, (self.size,), "vector")
         table = vector.new_zeros(self.rows, self.columns)
         if extension.compiled and extension.serves(vector):
-            extension.compiled.sketch(vector.numpy(), table.numpy(), self._draws, self.rows)
+            extension.compiled.sketch(vector.numpy(), table.numpy(), self._draws, self.rows, torch.get_num_threads())
             return table
         for places, cells, signs in self._stretches(vector):
             table.scatter_add_(1, cells, signs.mul_(vector[places]))
@@ -67,7 +67,9 @@ class CountSketch:
         vector = table.new_empty(self.size)
         if extension.compiled and extension.serves(table):
             comparators = network(self.rows, 2 - self.rows % 2)
-            extension.compiled.estimate(vector.numpy(), table.numpy(), self._draws, self.rows, comparators)
+            extension.compiled.estimate(
+                vector.numpy(), table.numpy(), self._draws, self.rows, comparators, torch.get_num_threads()
+            )
             return vector
         for places, cells, signs in self._stretches(table):
             vector[places] = median(signs.mul_(table.gather(1, cells)))
