@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench bench-data bench-rules bench-steady
+.PHONY: demo test bench bench-compression bench-data bench-rules bench-steady
 
 demo: .venv/installed
 	$(BIN)/covey demo
@@ -17,6 +17,9 @@ test: .venv/installed-dev
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -c "from covey import data; data.fashion_mnist('train'); data.fashion_mnist('test')"
 	scripts/loopback-only $(BIN)/python -m benchmarks.rounds --peers .venv-peers/bin/python $(ARGS)
+
+bench-compression: .venv/installed
+	$(BIN)/python -m benchmarks.compression $(ARGS)
 
 bench-data: .venv/installed
 	$(BIN)/python -m benchmarks.data $(ARGS)

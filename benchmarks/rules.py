@@ -1,7 +1,6 @@
-"""The robust rules beside Flower's, on one thread each; a median larger than memory; and Zeno's accuracy."""
+"""The robust rules beside Flower's; a median larger than memory; and Zeno's accuracy."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -20,41 +19,41 @@ from benchmarks.process import ROOT, supervise
 from covey import aggregate
 from covey.kernels import extension
 from covey.runtime.threads import limited_threads
-from covey.runtime.variables import thread_variables
 
 WORKLOADS = Path(__file__).parent / "workloads"
-VALUES, REPEATS = 1_310_922, 5
+VALUES = 1_310_922
 
 
 def speed(options: Namespace, scratch: Path) -> Iterator[dict[str, Any]]:
     """Covey's time is that of the public call, with its check for values that are not finite."""
     command = [options.peers, "-m", "benchmarks.contenders.flower_rules"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with (
-        subprocess.Popen(command, cwd=ROOT, env=os.environ | thread_variables(1), **pipes) as flower,
-        limited_threads(1),
-    ):
-        for updates in (20, 100):
+    with subprocess.Popen(command, cwd=ROOT, **pipes) as flower:
+        for updates, repeats in ((20, 7), (100, 3)):
             matrix, f = torch.randn(updates, VALUES, generator=torch.Generator().manual_seed(0)), updates // 5
             np.save(scratch / "matrix.npy", matrix.numpy())
             for rule in (aggregate.Median(), aggregate.TrimmedMean(f=f), aggregate.Krum(f=f)):
-                pairs = []
-                for _ in range(REPEATS):
-                    request = [str(scratch / "matrix.npy"), rule.kind, f, str(scratch / "result.npy")]
+                request, seconds = [str(scratch / "matrix.npy"), rule.kind, f, str(scratch / "result.npy")], []
+                for _ in range(repeats):
                     print(json.dumps(request), file=flower.stdin, flush=True)
-                    theirs = float(flower.stdout.readline())
-                    began = time.perf_counter()
-                    found = rule(matrix)
-                    pairs.append((time.perf_counter() - began, theirs))
+                    seconds.append([float(flower.stdout.readline()), *(_seconds(rule, matrix, own) for own in (1, 2))])
+                flower_ms, *covey_ms = np.median(seconds, axis=0) * 1000
                 yield {
                     "updates": updates,
                     "rule": rule.kind,
-                    "covey_ms": round(1000 * median(ours for ours, _ in pairs), 1),
-                    "flower_ms": round(1000 * median(theirs for _, theirs in pairs), 1),
-                    "speed": round(median(theirs / ours for ours, theirs in pairs), 1),
-                    "largest_difference": float(np.abs(found.numpy() - np.load(scratch / "result.npy")).max()),
+                    "flower_ms": round(flower_ms),
+                    "covey_ms_on_1_and_2_threads": [round(own, 1) for own in covey_ms],
+                    "speed": [round(median(own[0] / own[threads] for own in seconds), 1) for threads in (1, 2)],
+                    "largest_difference": float(np.abs(rule(matrix).numpy() - np.load(scratch / "result.npy")).max()),
                     "compiled": extension.serves(matrix),
                 }
+
+
+def _seconds(rule: aggregate.MatrixRule, matrix: torch.Tensor, threads: int) -> float:
+    with limited_threads(threads):
+        began = time.perf_counter()
+        rule(matrix)
+        return time.perf_counter() - began
 
 
 def large(options: Namespace, scratch: Path) -> Iterator[dict[str, Any]]:
