@@ -73,5 +73,5 @@ def test_every_kind_and_setting_is_in_the_manual():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target if target else page).read_text()
+        text = (page.parent / target if target else page).read_text(errors="replace")
         assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", text.replace("'", ""))
