@@ -82,6 +82,7 @@ def codecs(options: Namespace) -> Iterator[dict[str, Any]]:
         "uncompressed": [compress.Uncompressed()],
         "16-bit floats": [compress.Half()],
         "quantised": [compress.Quantize(bits=bits) for bits in (8, 4, 2, 1)],
+        "sign": [compress.Sign()],
         "sign, error feedback": [compress.Sign(error_feedback=True)],
         "random-k": [compress.RandomK(k=size // factor) for factor in (10, 40)],
         "top-k": [compress.TopK(k=size // 2 // factor) for factor in (10, 40, 160)],
@@ -117,9 +118,14 @@ def _plot(found: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     panels = {"Uploaded, MB": ["bytes_up"], "Uploaded and downloaded, MB": ["bytes_up", "bytes_down"]}
     for axes, (label, names) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
-        for method, marker in zip(dict.fromkeys(own["method"] for own in found), "*svD^<>Pod", strict=True):
+        for method, color, marker in zip(
+            dict.fromkeys(own["method"] for own in found),
+            ["black", *(f"C{at}" for at in range(10))],
+            "*svXD^<>Pod",
+            strict=True,
+        ):
             points = [(sum(map(own.get, names)) / 1e6, own["accuracy"]) for own in found if own["method"] == method]
-            axes.plot(*zip(*points, strict=True), marker=marker, label=method, linewidth=1)
+            axes.plot(*zip(*points, strict=True), marker=marker, label=method, linewidth=1, color=color)
         axes.set(xscale="log", xlabel=label)
         axes.grid(alpha=0.3, which="both")
     figure.axes[0].set_ylabel("Test accuracy")

@@ -298,6 +298,23 @@ def test_what_is_not_sound_is_refused(changes, message):
         run(fed_sgd(**changes))
 
 
+@each([compress.TopK(k=9), compress.RandomK(k=9), compress.Sign(), compress.Half(), SKETCH])
+def test_an_attacker_that_changes_nothing_arrives_unchanged(part):
+    torch.testing.assert_close(sent(attack.Scaling(count=3, factor=1), compressor=part), sent(None, compressor=part))
+
+
+def test_the_median_of_sparse_updates_gets_a_warning(warned):
+    run(fed_sgd(compressor=compress.RandomK(k=9), aggregator=aggregate.MultiKrum(f=1)))
+    assert not warned()
+    run(fed_sgd(compressor=compress.RandomK(k=9), aggregator=aggregate.Median()))
+    assert "Median discards the others as outliers" in warned()[0]
+
+
+def test_the_centralised_baseline_keeps_the_compressors_momentum():
+    expected = fed_sgd(server=optim.SGD(lr=0.1, momentum=0.9)).centralized()
+    assert_same_weights(run(fed_sgd(compressor=SKETCH).centralized(), 3).model, run(expected, 3).model)
+
+
 def test_a_k_that_wipes_the_error_gets_a_warning(warned):
     run(fed_sgd(compressor=SKETCH.replace(k=25, momentum=0), server=optim.SGD(lr=0.1, momentum=0.9)))
     [warning] = warned()

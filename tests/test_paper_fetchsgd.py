@@ -56,6 +56,10 @@ def test_each_mode(config, flags, compressor, momentum):
     assert (table["server"]["lr"] == 1) == (table["client"].get("epochs") == 2) == ("fedavg" in flags)
 
 
+def test_an_epoch_of_small_batches(config):
+    assert config("--num_clients 20 --num_workers 3 --local_batch_size 8")[0]["evaluation"]["every"] == 2084
+
+
 def test_needless_flags_say_so(config):
     _, errors = config("--share_ps_gpu --port 5315 --num_blocks 20 --fedavg_lr_decay 0.9 --device cpu --num_devices 2")
     assert re.findall(r"(?:need for|not use) --(\w+)", errors) == [
@@ -75,6 +79,7 @@ def test_needless_flags_say_so(config):
         ("--num_epochs nan", "--num_epochs"),
         ("--local_batch_size 0", "batch_size"),
         ("--dataset_name PERSONA", "not ResNet9 on PERSONA"),
+        ("--k 7000000", "has only 6,568,640"),
         ("--topk_down", "has no --topk_down"),
         ("--mode sketchy", "'sketch', 'true_topk'"),
     ],

@@ -14,9 +14,9 @@ from covey.kernels import bits, extension, largest
 
 sketches = st.builds(
     CountSketch,
-    st.sampled_from([1, 31, 64, 1000, 9001]),
+    st.sampled_from([1, 31, 64, 1000, 9001, 80_001]),
     st.integers(1, 6),
-    st.sampled_from([7, 64, 100, 4200, 10_000]),
+    st.sampled_from([61, 64, 100, 4200, 10_000, 33_000]),
     st.integers(0, 2**70),
 )
 

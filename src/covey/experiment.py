@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypedDict, Unpack
 
-import torch
 import torch.nn.functional as F
 from pydantic import InstanceOf, PrivateAttr, ValidationInfo, field_validator, model_validator
 from torch import Tensor, nn
 
-from covey import aggregate, optim, sample
+from covey import aggregate, compress, optim, sample
 from covey import client as client_rules
 from covey.core import (
     Aggregator,
@@ -22,9 +21,7 @@ from covey.core import (
     ClientRule,
     Compressor,
     Key,
-    Layout,
     Record,
-    Role,
     Sampler,
     ServerOptimizer,
 )
@@ -46,6 +43,7 @@ from covey.engine.trust import SERVER
 from covey.engine.worker import Worker
 from covey.errors import DataError, SettingsError
 from covey.explanation import Explanation, explain
+from covey.pairings import refuse_unsound, warn_of_sparsity
 from covey.preparation import Execution, Prepared
 from covey.rounds import Server
 from covey.runs.files import read_weights
@@ -183,20 +181,21 @@ class Experiment(Record):
         """The baseline with no federation, attack or codec: the same model, on pass after pass over the pooled data.
 
         A round takes as many examples as a federated one does on average. The client's optimiser runs on from round to
-        round; for `Gradient`, which has none, the server's does.
+        round; for `Gradient`, which has none, the server's does, with any momentum that the compressor had.
         """
         if self.pooled:
             return self
         cohort = self.sampler.cohort_size(len(self.data.client_ids))
         rule, examples = self.client.centralized(cohort, float(self.data.sizes.mean()))
         server = self.server if isinstance(rule, client_rules.Gradient) else optim.SGD()
+        momentum = getattr(self.compressor, "momentum", 0) if isinstance(rule, client_rules.Gradient) else 0
         baseline = self.replace(
             pooled=examples,
             client=rule,
             server=server,
             sampler=sample.All(),
             aggregator=aggregate.Mean(),
-            compressor=None,
+            compressor=compress.Uncompressed(momentum=momentum) if momentum else None,
             attack=None,
             local=(),
         )
@@ -233,7 +232,10 @@ class Experiment(Record):
             saved = read_weights(self.weights) if isinstance(self.weights, Path) else self.weights
             blueprint, weights = draft(model, Key(self.seed).fold("model"), inputs, saved, self.local, self.frozen)
             self.client.check(blueprint.layout)
-            channel = self._channel(blueprint.layout)
+            channel = None
+            if self.compressor:
+                channel = Channel(self.compressor, blueprint.layout, Key(self.seed).fold("compressor"))
+                warn_of_sparsity(self.compressor, self.aggregator, channel.size)
             attackers, trusted = frozenset(self.attackers()), self._trusted()
             job = Job(
                 blueprint,
@@ -275,12 +277,6 @@ class Experiment(Record):
             return None
         source = rule.source(self._splits()).seeded(self.seed)
         return Drawn(source, SERVER, rule.drawn(int(source.sizes.sum())), Key(self.seed).fold("trusted"))
-
-    def _channel(self, layout: Layout) -> Channel | None:
-        if not self.compressor:
-            return None
-        self.compressor.check(layout.size(Role.TRAINED))
-        return Channel(self.compressor, layout, Key(self.seed).fold("compressor"))
 
     def _server(self, channel: Channel | None = None) -> Server:
         return Server(self.sampler, self.aggregator, self.server, channel)
@@ -367,7 +363,7 @@ class Experiment(Record):
             raise SettingsError(f"The attack's victim {client!r} is itself an attacker. Choose another.")
         self._trusted()
         if self.compressor:
-            _check_compression(self.compressor, self.aggregator, self.server)
+            refuse_unsound(self.compressor, self.aggregator, self.server)
         for split in set(self._evaluated()) - self._splits().keys():
             raise SettingsError(
                 f"There is no {split} data to evaluate on. Add it, or choose from: {', '.join(self._splits())}."
@@ -375,19 +371,6 @@ class Experiment(Record):
         if "loss" in self.metrics:
             raise SettingsError("The metric name 'loss' is taken by the experiment's loss. Choose another.")
         return self
-
-
-def _check_compression(compressor: Compressor, aggregator: Aggregator, server: ServerOptimizer) -> None:
-    if isinstance(aggregator, aggregate.TrustingRule) and not compressor.in_model_space:
-        raise SettingsError(
-            f"{name_of(aggregator)} judges each update in the model's space, and {name_of(compressor)} has no update "
-            "there to show it. Use a rule that needs no trusted data, or another compressor."
-        )
-    if compressor.server_momentum and server.init(torch.zeros(1)):
-        raise SettingsError(
-            f"{name_of(compressor)} has momentum of its own, and that of the server's {name_of(server)} would compound "
-            "it. Set compressor.momentum=0, or use SGD without momentum."
-        )
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:

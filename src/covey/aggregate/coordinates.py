@@ -20,6 +20,7 @@ class Median(MatrixRule):
     """
 
     kind: ClassVar[str] = "median"
+    by_coordinate: ClassVar[bool] = True
 
     def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:
         return _middle(updates, dropped=(len(updates) - 1) // 2)
@@ -29,6 +30,7 @@ class TrimmedMean(MatrixRule):
     """Each coordinate's mean without its f lowest and f highest values (Yin et al., 2018)."""
 
     kind: ClassVar[str] = "trimmed-mean"
+    by_coordinate: ClassVar[bool] = True
     f: Natural
 
     def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:
@@ -42,6 +44,7 @@ class MeanAroundMedian(MatrixRule):
     """
 
     kind: ClassVar[str] = "mean-around-median"
+    by_coordinate: ClassVar[bool] = True
     f: Natural
 
     def combine(self, updates: Matrix, state: State, context: ServerContext) -> Verdict:

@@ -60,6 +60,7 @@ class Bulyan(MatrixRule):
     """
 
     kind: ClassVar[str] = "bulyan"
+    by_coordinate: ClassVar[bool] = True
     pairwise: ClassVar[bool] = True
     f: Natural
 

@@ -46,6 +46,8 @@ class MatrixRule(Stage, Aggregator):
 
     tiled: ClassVar[bool] = True
     """Whether it does without `Matrix.dense`, so that the updates may lie on disk."""
+    by_coordinate: ClassVar[bool] = False
+    """Whether it picks values in each coordinate by itself."""
     before: Annotated[tuple[InstanceOf[Preaggregator], ...], OneOrSeveral] = ()
 
     @abstractmethod

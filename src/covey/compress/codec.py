@@ -39,7 +39,7 @@ class Codec(Compressor):
             vector = vector + state["error"]
         payload = self.pack(vector, context)
         if self.error_feedback:
-            kept["error"] = vector - self.decode(payload, context)
+            kept["error"] = vector - self.decode({name: own.clone() for name, own in payload.items()}, context)
         if self.momentum and (chosen := self.chosen(payload, context)) is not None:
             kept["momentum"] = kept["momentum"].index_fill(0, chosen, 0)
         return payload, kept

@@ -1,7 +1,7 @@
 """Codecs that send every value, in fewer bits."""
 
 import math
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, final
 
 import torch
 from pydantic import Field
@@ -13,6 +13,7 @@ from covey.core.part import Count
 from covey.kernels.bits import pack, packed_bytes, unpack
 
 
+@final
 class Uncompressed(Codec):
     """The update as it is: the baseline, with its downloads counted as the others' are."""
 

@@ -1,5 +1,6 @@
 """Codecs that send k of the values."""
 
+import logging
 from typing import ClassVar
 
 import torch
@@ -11,6 +12,8 @@ from covey.core.compressor import index_type
 from covey.core.part import Count
 from covey.errors import SettingsError
 from covey.kernels.largest import largest
+
+logger = logging.getLogger("covey")
 
 
 class KeepsK(Compressor):
@@ -32,6 +35,9 @@ class _Sparse(Codec, KeepsK):
     def ideal_bits(self, size: int) -> int:
         return 32 * self.k
 
+    def density(self, size: int) -> float:
+        return self.k / size
+
 
 class TopK(_Sparse):
     """The k values of largest magnitude, with their indices: "local top-k".
@@ -47,6 +53,11 @@ class TopK(_Sparse):
     def pack(self, vector: Tensor, context: CodecContext) -> Payload:
         indices = largest(vector, self.k)
         return {"indices": indices.to(index_type(context.size)), "values": vector[indices]}
+
+    def check(self, size: int) -> None:
+        super().check(size)
+        if 2 * self.k > size:
+            logger.warning("With their indices, %d values are larger than the model's %d. Lower k.", self.k, size)
 
     def chosen(self, payload: Payload, context: CodecContext) -> Tensor:
         indices = payload["indices"].long()
@@ -70,6 +81,9 @@ class RandomK(_Sparse):
     def pack(self, vector: Tensor, context: CodecContext) -> Payload:
         values = vector[self.chosen({"values": vector}, context)]
         return {"values": values if self.error_feedback else values.mul_(context.size / self.k)}
+
+    def nearest(self, decoded: Tensor, context: CodecContext) -> Tensor:
+        return self.decode({"values": decoded[self.chosen({"values": decoded}, context)]}, context)
 
     def chosen(self, payload: Payload, context: CodecContext) -> Tensor:
         indices = context.key.rng().choice(context.size, self.k, replace=False, shuffle=False)

@@ -20,6 +20,11 @@ class Channel:
     layout: Layout
     key: Key
 
+    def __post_init__(self) -> None:
+        self.compressor.check(self.size)
+        if BUFFERS in self.compressor.payload_schema(self.size, self.dtype):
+            raise SettingsError(f"The name {BUFFERS!r} is taken. Rename it in {name_of(self.compressor)}'s payload.")
+
     @property
     def size(self) -> int:
         return self.layout.size(Role.TRAINED)

@@ -68,6 +68,10 @@ class Compressor(Stateful):
     def decoded_size(self, size: int) -> int:
         return size
 
+    def density(self, size: int) -> float:
+        """The share of a decoded vector that can be other than zero."""
+        return 1.0
+
     def ideal_bits(self, size: int) -> int:
         """An upload as the papers count it: 32 bits for a float, and nothing for indices or scales."""
         return 8 * payload_bytes(self.payload_schema(size, torch.float32))

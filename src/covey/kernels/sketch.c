@@ -1,7 +1,7 @@
 /* The rotated count sketch of `sketch.py`, which holds the torch twin that gives the same bits. */
 #include "loops.h"
 
-enum { WORD = 32 };
+enum { WORD = 32, BAND = 32768 };
 
 typedef struct {
     int64_t rotation, first_seed, second_seed;
@@ -12,7 +12,6 @@ typedef struct {
     const Draw *draws; /* one for each piece and row */
     Py_ssize_t size, rows, columns;
     Py_buffer *network;
-    Py_ssize_t parts;
 } Sketch;
 
 typedef union {
@@ -41,7 +40,7 @@ INLINE float with_sign(float value, uint32_t word, uint32_t place) {
 }
 
 INLINE void add_signed(const float *restrict values, Py_ssize_t start, Py_ssize_t stop, Draw draw, float *restrict cells) {
-    uint32_t words[STRETCH / WORD + 1];
+    uint32_t words[BAND / WORD + 1];
     Py_ssize_t at = start - start % WORD;
     hash_words(draw, at, stop - at, words);
     for (uint32_t *word = words; at < stop; at += WORD, word++) {
@@ -55,20 +54,18 @@ INLINE void add_signed(const float *restrict values, Py_ssize_t start, Py_ssize_
     }
 }
 
-/* A part is some of the rows. A stretch of the vector stays in the cache while each of them takes it. */
-FOR_EACH_CPU static void add_to_rows(const void *given, Py_ssize_t part, Lanes *unused) {
+/* A part is a band of one row's cells, which stays in the cache while each piece adds to it. */
+FOR_EACH_CPU static void fill_band(const void *given, Py_ssize_t part, Lanes *unused) {
     Sketch task = *(const Sketch *)given;
+    Py_ssize_t row = part % task.rows, first = part / task.rows * BAND, width = least(BAND, task.columns - first);
+    float *cells = memset(task.table + row * task.columns + first, 0, width * sizeof(float));
     for (Py_ssize_t piece = 0; piece * task.columns < task.size; piece++) {
+        Draw draw = task.draws[piece * task.rows + row];
         const float *values = task.vector + piece * task.columns;
         Py_ssize_t length = least(task.columns, task.size - piece * task.columns);
-        for (Py_ssize_t start = 0; start < length; start += STRETCH)
-            for (Py_ssize_t row = part; row < task.rows; row += task.parts) {
-                Draw draw = task.draws[piece * task.rows + row];
-                Py_ssize_t stop = least(start + STRETCH, length), cell = (start + draw.rotation) % task.columns;
-                Py_ssize_t wrap = least(stop, start + task.columns - cell);
-                add_signed(values, start, wrap, draw, task.table + row * task.columns + cell);
-                if (wrap < stop) add_signed(values, wrap, stop, draw, task.table + row * task.columns);
-            }
+        Py_ssize_t start = (first + task.columns - draw.rotation) % task.columns, straight = task.columns - start;
+        add_signed(values, start, least(start + width, length), draw, cells);
+        if (straight < width) add_signed(values, 0, least(width - straight, length), draw, cells + straight);
     }
 }
 
@@ -112,8 +109,7 @@ PyObject *sketch(PyObject *module, PyObject *arguments) {
     int rows, threads;
     if (!PyArg_ParseTuple(arguments, "y*w*y*ii", &vector, &table, &draws, &rows, &threads)) return NULL;
     Sketch task = described(vector, table, draws, rows, NULL);
-    task.parts = least(rows, threads);
-    PyObject *result = share_out(add_to_rows, &task, task.parts, 0, threads);
+    PyObject *result = share_out(fill_band, &task, (task.columns + BAND - 1) / BAND * rows, 0, threads);
     PyBuffer_Release(&vector), PyBuffer_Release(&table), PyBuffer_Release(&draws);
     return result;
 }

@@ -53,16 +53,17 @@ class CountSketch:
     def sketch(self, vector: Tensor) -> Tensor:
         """Cell (j, b) is the sum of s_j(i) * vector[i] over the i that row j puts in column b."""
         vector = _checked(vector, (self.size,), "vector")
-        table = vector.new_zeros(self.rows, self.columns)
+        table = vector.new_empty(self.rows, self.columns)
         if extension.compiled and extension.serves(vector):
             extension.compiled.sketch(vector.numpy(), table.numpy(), self._draws, self.rows, torch.get_num_threads())
             return table
+        table.zero_()
         for places, cells, signs in self._stretches(vector):
             table.scatter_add_(1, cells, signs.mul_(vector[places]))
         return table
 
     def estimate(self, table: Tensor) -> Tensor:
-        """For each i, the median over the rows of s_j(i) times its cell. It is unbiased for even `rows` too."""
+        """For each i, the median over the rows of s_j(i) times its cell. The table must be finite."""
         table = _checked(table, (self.rows, self.columns), "table")
         vector = table.new_empty(self.size)
         if extension.compiled and extension.serves(table):

@@ -164,8 +164,8 @@ def fetchsgd(
     source: Table = {"source": name.lower(), "features": ["image"]}
     source |= {"path": str(dataset_dir.expanduser().resolve())} if dataset_dir else {}
     examples = count_examples(source) if dataset_dir else 50_000
-    passes = 1 if batch < 1 else math.ceil(examples / num_clients / batch)
-    epoch_rounds = passes * (num_clients // cohort)
+    takes_all = batch < 1 or batch * num_clients >= examples
+    epoch_rounds = num_clients // cohort if takes_all else math.ceil(examples / cohort / batch)
     pivot = min(5, num_epochs * 5 / 24) if pivot_epoch is None else pivot_epoch
     if not 0 <= pivot < num_epochs:
         raise covey.SettingsError("--num_epochs must be positive, and --pivot_epoch from 0 to below it.")

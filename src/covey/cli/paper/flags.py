@@ -31,6 +31,12 @@ def count_examples(source: "Table") -> int:
     return int(loaded["data"].sizes.sum())
 
 
+def count_parameters(model: "Table") -> int:
+    from covey.config.kinds import PARTS
+
+    return sum(parameter.numel() for parameter in PARTS["model"].build(model)().parameters())
+
+
 def print_table(table: "Table", cohort: int) -> None:
     """As an experiment file, after the checks that need no data."""
     import tomli_w
@@ -40,6 +46,8 @@ def print_table(table: "Table", cohort: int) -> None:
     parts = {name: family.build(table[name]) for name, family in PARTS.items() if name in table}
     if why := "aggregator" in parts and parts["aggregator"].objection(cohort):
         raise covey.SettingsError(f"{why}. Use more workers, or ask less of it.")
+    if "compressor" in parts:
+        parts["compressor"].check(count_parameters(table["model"]))
     print(tomli_w.dumps(table), end="")
 
 

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import covey
 from covey.cli.options import Out, Overwrite, Set, Threads, Workers, as_settings, how
-from covey.cli.paper.flags import PrintConfig, count_examples, figure, flag, load_table, print_line, print_table
+from covey.cli.paper.flags import (
+    PrintConfig,
+    count_examples,
+    count_parameters,
+    figure,
+    flag,
+    load_table,
+    print_line,
+    print_table,
+)
 
 if TYPE_CHECKING:
     from covey.config.text import Table
@@ -99,7 +108,11 @@ def zeno(
         if b < nbyz and byz_type is not Fault.none:
             logger.warning("--b %d is below --nbyz %d, so Zeno must keep some faulty updates.", b, nbyz)
         # The script penalises the mean square of a gradient that is summed over the batch.
-        aggregator |= {"discard": b, "rho": lr * batch_size / (rho_ratio * _values(model)), "batch_size": zeno_size}
+        aggregator |= {
+            "discard": b,
+            "rho": lr * batch_size / (rho_ratio * count_parameters(model)),
+            "batch_size": zeno_size,
+        }
     elif b is not None or rho_ratio is not None:
         logger.warning("--b and --rho_ratio are for --aggregation zeno, so %s does not use them.", aggregation)
     attack = {"kind": "bit-flip" if byz_type is Fault.bitflip else "label-flip", "ids": list(range(nbyz))}
@@ -153,12 +166,6 @@ def _krum(workers: int, faulty: int) -> "Table":
     if workers >= 2 * capped + 3 or workers < 3:
         return {"f": max(0, capped)}
     return {"f": capped - 1, "neighbors": workers - capped - 2}
-
-
-def _values(model: "Table") -> int:
-    from covey.config.kinds import PARTS
-
-    return sum(parameter.numel() for parameter in PARTS["model"].build(model)().parameters())
 
 
 class _EpochLines:
