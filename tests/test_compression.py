@@ -59,6 +59,10 @@ def test_the_contract_covers_every_kind():
     assert {part.kind for part in ALL} == PARTS["compressor"].kinds.keys()
 
 
+def test_a_zero_has_no_favourite_sign():
+    assert through(compress.Sign(bucket=4000), [4000, *[0] * 3999]).mean().abs() < 0.06
+
+
 def test_codecs_by_hand():
     assert through(compress.TopK(k=2), [1, -5, 3, 3, 0]).tolist() == [0, -5, 3, 0, 0]
     assert through(compress.Sign(bucket=3), [1, -5, 3, -2, 4]).tolist() == [3, -3, 3, -3, 3]

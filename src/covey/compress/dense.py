@@ -78,7 +78,10 @@ class Sign(_Bucketed):
         rows = self._rows(vector, vector.new_zeros(1)).abs_()
         scales = rows.mean(1)
         scales[-1] *= rows.shape[1] / (len(vector) % rows.shape[1] or rows.shape[1])
-        return {"signs": pack((vector < 0).view(torch.uint8), 1), "scales": scales}
+        # Gradients hold many exact zeros. If all counted as positive, they would add up to a drift.
+        negative, zero = (pack(mask.view(torch.uint8), 1) for mask in (vector < 0, vector == 0))
+        coins = torch.from_numpy(context.key.rng().integers(256, size=len(zero), dtype="uint8")).to(zero.device)
+        return {"signs": negative | zero & coins, "scales": scales}
 
     def decode(self, payload: Payload, context: CodecContext) -> Tensor:
         signs = unpack(payload["signs"], 1, context.size).to(context.dtype).mul_(-2).add_(1)
