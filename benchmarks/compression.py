@@ -114,6 +114,7 @@ def codecs(options: Namespace) -> Iterator[dict[str, Any]]:
 
 def _plot(found: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     panels = {"Uploaded, MB": ["bytes_up"], "Uploaded and downloaded, MB": ["bytes_up", "bytes_down"]}
@@ -127,6 +128,8 @@ def _plot(found: list[dict[str, Any]], path: Path) -> None:
             points = [(sum(map(own.get, names)) / 1e6, own["accuracy"]) for own in found if own["method"] == method]
             axes.plot(*zip(*points, strict=True), marker=marker, label=method, linewidth=1, color=color)
         axes.set(xscale="log", xlabel=label)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
         axes.grid(alpha=0.3, which="both")
     figure.axes[0].set_ylabel("Test accuracy")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
