@@ -48,7 +48,8 @@ def context(size, seed=0):
 
 def through(part, values, seed=0):
     vector = torch.as_tensor(values, dtype=torch.float32)
-    return part.nearest(vector, context(len(vector), seed))
+    own = context(len(vector), seed)
+    return part.decode(part.encode(vector, {}, own)[0], own)
 
 
 def flat(model):

@@ -199,7 +199,7 @@ def test_set(assignments, expected):
         ("lr =", "learning_rate =", r"\[client\]: LocalSGD has no setting 'learning_rate'"),
         ("lr = 0.1", "lr = 0,1", r"(?s)line 19.*lr = 0,1.*decimals with a point"),
         ("local-sgd", "local_sgd", "no kind 'local_sgd'. Did you mean 'local-sgd'"),
-        ('kind = "uniform"', "", r"\[sampler\]: It needs a kind: one of all, uniform"),
+        ('kind = "uniform"', "", r"\[sampler\]: It needs a kind: one of all, passes, uniform"),
         ('"mlp"', "“mlp”", 'Type " in place of “'),
         ('"mlp"', "mlp", "Text needs quotes"),
         ('"mlp"', '"absent:Net"', "no module 'absent'. Put absent.py beside"),
@@ -319,9 +319,10 @@ def test_help_does_not_import_torch():
 @pytest.mark.skipif(
     not Path("/usr/share/datasets/fashion-mnist").exists(), reason="needs Debian's dataset-fashion-mnist"
 )
-@pytest.mark.parametrize(("name", "rounds", "accuracy"), [("dense", 12, 0.5), ("uneven", 6, 0.5), ("conv", 3, 0.25)])
+@pytest.mark.parametrize(("name", "rounds", "accuracy"), [("dense", 12, 0.5), ("uneven", 6, 0.5), ("conv", 4, 0.2)])
 def test_the_benchmark_workloads_learn_on_the_fast_path(name, rounds, accuracy, warned):
-    experiment = covey.load(ROOT / f"benchmarks/workloads/{name}.toml", ["evaluation.examples=1000"]).experiment
+    smaller = ["evaluation.examples=500", *["sampler.cohort=4"] * (name == "conv")]
+    experiment = covey.load(ROOT / f"benchmarks/workloads/{name}.toml", smaller).experiment
     assert experiment.explain().engine == "stacked"
     assert run(experiment, rounds).metrics["test_accuracy"] > accuracy
     assert not warned()

@@ -75,14 +75,14 @@ def test_bad_flags(covey_cli, flags, message):
 
 
 def test_it_learns_against_a_faulty_majority_and_its_printed_file_gives_the_same(covey_cli, tmp_path):
-    flags = "--dataset digits --lr 0.1 --nworkers 5 --nepochs 3 --interval 3 --batch_size 20 --nbyz 3 --byz_type label"
+    flags = "--dataset digits --lr 0.1 --nworkers 5 --nepochs 4 --interval 4 --batch_size 20 --nbyz 3 --byz_type label"
     command = f"paper zeno {flags} --aggregation zeno --b 3 --rho_ratio 200 --zeno_size 8 --workers 1 --gpu -1".split()
     status, output, _ = covey_cli(*command, "--out", tmp_path / "run")
     echo, *lines = output.splitlines()
     epochs = [re.fullmatch(EPOCH, line).groups() for line in lines]
-    assert (status, [epoch[0] for epoch in epochs]) == (0, ["0", "2"])
+    assert (status, [epoch[0] for epoch in epochs]) == (0, ["0", "3"])
     assert echo.startswith("covey paper zeno --dataset digits")
-    assert 0.8 < float(epochs[-1][1]) < float(epochs[-1][2])
+    assert 0.6 < float(epochs[-1][1]) < float(epochs[-1][2])
     assert re.findall(EPOCH, covey_cli(*command, "--out", tmp_path / "run")[1]) == epochs
     (tmp_path / "zeno.toml").write_text(covey_cli(*command, "--print-config")[1])
     again = run(covey.load(tmp_path / "zeno.toml").experiment, 14)

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ import covey
 from covey import data
 from covey.config.kinds import PARTITIONERS
 
-REQUIRED = {"dirichlet": {"alpha": 0.3}}
+REQUIRED = {"dirichlet": {"alpha": 0.3}, "dealt": {"batch_size": 1}}
 
 
 def dataset(examples, classes=10):
@@ -33,6 +35,7 @@ class TestEveryPartitioner:
 
     @given(clients=st.integers(1, 30), spare=st.integers(0, 200), classes=st.integers(1, 12), seed=st.integers(0, 9))
     def test_uses_each_example_once_and_leaves_no_client_empty(self, kind, clients, spare, classes, seed):
+        classes = math.gcd(classes, clients) if kind == "one-class" else classes
         found = members(
             data.partition(dataset(2 * clients + spare, classes), self.how(kind, clients=clients, seed=seed))
         )
@@ -42,7 +45,7 @@ class TestEveryPartitioner:
 
     def test_follows_the_experiments_seed_unless_it_has_its_own(self, kind):
         def under(outer, **own):
-            federated = data.partition(dataset(100), self.how(kind, clients=5, **own))
+            federated = data.partition(dataset(100), self.how(kind, clients=20, **own))
             return members(experiment(data=federated.map(lambda batch: batch).subset(range(5)), seed=outer).data)
 
         assert under(1) == under(1) != under(2)

@@ -179,8 +179,8 @@ def test_a_client_rule_lowers_the_loss(part):
 
 @every(PARTS["model"])
 def test_a_model_takes_its_sizes_from_the_data(part):
-    trial = experiment(model=part, data=make_clients([30], (3, 9, 7), classes=4), test=(torch.ones(1, 3, 9, 7), [5]))
-    assert trial.initial_model()(torch.ones(2, 3, 9, 7)).shape == (2, 6)
+    trial = experiment(model=part, data=make_clients([30], (3, 9, 8), classes=4), test=(torch.ones(1, 3, 9, 8), [5]))
+    assert trial.initial_model()(torch.ones(2, 3, 9, 8)).shape == (2, 6)
 
 
 def test_the_mean_by_hand():

@@ -1,7 +1,8 @@
+import dataclasses
 import re
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import experiment, make_clients
 
@@ -85,7 +86,8 @@ def test_any_machine_and_request_give_a_working_plan_or_a_clear_refusal(asked, m
 
 @given(machines, experiments)
 def test_saying_nothing_works_wherever_the_experiment_fits(machine, needs):
-    assume(machine.memory > 10 * GB and all(free > 10 * GB for free in machine.gpus.values()))
+    gpus = dict.fromkeys(machine.gpus, 80 * GB)
+    machine = dataclasses.replace(machine, memory=max(machine.memory, 16 * GB), gpus=gpus)
     found = plan_resources(Resources(), machine, needs)
     assert found.workers <= machine.cores
     assert found.server_device == found.devices[0] == ("cuda:0" if machine.gpus else "cpu")

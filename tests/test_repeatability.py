@@ -51,13 +51,12 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path, unbroken, fate):
     assert names == ["clients", "round-000009.safetensors", "round-000010.safetensors"]
 
 
-@pytest.mark.parametrize(("compressor", "fate"), [("sketch", "killed"), ("top-k", "killed while writing")])
-def test_so_does_one_with_a_compressor(tmp_path, compressor, fate):
+def test_so_does_one_whose_clients_keep_their_error(tmp_path):
     def outcome(name, fate="", status=0):
-        printed, _ = finish(victim(tmp_path / name, fate=fate, env={"COMPRESSOR": compressor}), status)
+        printed, _ = finish(victim(tmp_path / name, fate=fate, env={"COMPRESSOR": "top-k"}), status)
         return printed, [record["bytes_down"] for record in covey.History(tmp_path / name / "metrics.jsonl")]
 
-    outcome("broken", fate, -signal.SIGKILL)
+    outcome("broken", "killed while writing", -signal.SIGKILL)
     assert outcome("broken") == outcome("unbroken")
 
 

@@ -62,7 +62,7 @@ trial = support.experiment(
     sampler=sample.Uniform(cohort=12),
     client=client.LocalSGD(lr=0.05, batch_size=4),
     server=optim.SGD(momentum=0.5),
-    compressor=COMPRESSORS.get(os.environ.get("COMPRESSOR")),
+    compressor=COMPRESSORS[os.environ.get("COMPRESSOR", "sketch")],
     local=() if os.environ.get("ENGINE") == "stacked" else "4.bias",
 )
 result = support.run(

@@ -94,11 +94,12 @@ class CountSketch:
         """Stretches of the vector, each within one piece so that no cell is met twice, with their cells and signs."""
         draws, width = torch.from_numpy(self._draws).to(like.device), _WORD * max(1, _TWIN_VALUES // _WORD // self.rows)
         shifts = torch.arange(_WORD - 1, -1, -1).to(like.device)
+        every_place = torch.arange(min(self.columns, self.size)).to(like.device)
         for piece, offset in enumerate(range(0, self.size, self.columns)):
             rotations, first_seeds, second_seeds = draws[piece].T[..., None]
             length = min(self.columns, self.size - offset)
             for start in range(0, length, width):
-                places = torch.arange(start, min(start + width, length), device=like.device)
+                places = every_place[start : min(start + width, length)]
                 words = _mix(_mix(places[::_WORD] // _WORD ^ first_seeds) ^ second_seeds)
                 bits = (words[..., None] >> shifts & 1).flatten(1)[:, : len(places)]
                 stretch = slice(offset + start, offset + start + len(places))
