@@ -103,8 +103,8 @@ class Rounds:
         """The state after the next round, and that round's figures. Clients' new states are staged, not committed."""
         server, job, data, round, weights = self.server, self.job, self.job.population, before.round + 1, before.weights
         with stage("data"):
-            cohort = server.cohort(data, job.key, round)
-            present = server.answering(cohort, job.key, round)
+            cohort = server.sampler.in_round(len(ids := data.client_ids), job.key, round)
+            present = server.answering([ids[position] for position in cohort], job.key, round)
             data.prefetch(present)
             groups = self.plan.blocks(present, [data.size(client) for client in present])
         intake = Intake(round, self.states, weights.trained.device, job.channel)
@@ -126,7 +126,8 @@ class Rounds:
         self.profile.add_round(intake.worker_seconds, self.executor.workers)
         figures = intake.figures(None if server.aggregator.linear else total.shares) | adversary.figures(total.shares)
         dropped = {"dropped": len(cohort) - len(present)} if server.sampler.dropout else {}
-        return after, figures | self.traffic.figures(before.parts["traffic"], weights, round, intake.uploads) | dropped
+        figures |= self.traffic.figures(before.parts["traffic"], weights, round, cohort, intake.uploads)
+        return after, figures | dropped
 
     def _context(self, before: ServerState, cohort: int, intake: Intake) -> ServerContext:
         round = before.round + 1

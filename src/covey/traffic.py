@@ -27,9 +27,10 @@ class Traffic:
         self._channel, self._sampled = channel, sampled
         self._last_seen, self._known_rounds = np.zeros(population if channel else 0, np.int32), 0
 
-    def figures(self, state: State, weights: Weights, round: int, uploads: int) -> dict[str, int]:
-        """Of the round that starts from this state. Rounds are asked for in order."""
-        cohort = self._sampled(round)
+    def figures(
+        self, state: State, weights: Weights, round: int, cohort: Sequence[int], uploads: int
+    ) -> dict[str, int]:
+        """Of the round that starts from this state. `cohort` holds positions. Rounds are asked for in order."""
         if not self._channel:
             return {"bytes_down": len(cohort) * total_bytes(weights)}
         for earlier in range(self._known_rounds + 1, round):  # after a resume

@@ -33,6 +33,10 @@ def to_device(tree: Any, device: torch.device | str) -> Any:
     return map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
 
 
+def cloned(tree: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, tree)
+
+
 def total_bytes(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in leaves(tree) if isinstance(leaf, Tensor))
 

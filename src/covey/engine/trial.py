@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from covey.core import DELTA, Batch, ClientId, Schedule, Weights
-from covey.core.tree import leaves, map_leaves
+from covey.core import DELTA, ClientId, Schedule, Weights
+from covey.core.tree import cloned, leaves, map_leaves
 from covey.data import FederatedData
 from covey.engine.blame import blamed_on
 from covey.engine.job import Job
@@ -41,7 +41,8 @@ def probe_pair(job: Job, objective: Objective) -> list[Trainee]:
         )
         with blamed_on(client, "Reading"):
             batches = [batch for draw in draws for batch in draw.batches()]
-        return Trainee(client, 0, data.size(client), job.key, lengths, lambda: _copy(batches))
+        # A model may change its inputs in place.
+        return Trainee(client, 0, data.size(client), job.key, lengths, lambda: cloned(batches))
 
     large_enough = [client for client in candidates if data.size(client) >= width]
     return [first_readable(partial(trainee, turn), [*large_enough[turn:], large_enough[0]]) for turn in (0, 1)]
@@ -65,11 +66,6 @@ def first_readable(read: Callable[[ClientId], Result], clients: Sequence[ClientI
         except (ClientError, DataError) as error:
             errors.append(error)
     raise errors[0]
-
-
-def _copy(batches: list[Batch]) -> Any:
-    """A model may change its inputs in place."""
-    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batches)
 
 
 def activation_bytes(engine: Sequential, weights: Weights, trainee: Trainee) -> int:

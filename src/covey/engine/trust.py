@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covey.core import DELTA, Key, State, Weights
 from covey.core.randomness import forked_globals
-from covey.core.tree import map_leaves
+from covey.core.tree import cloned
 from covey.data import FederatedData
 from covey.engine.blame import blamed_on
 from covey.engine.job import Job
@@ -54,7 +54,7 @@ class TrustInRound:
         def at(trained: Tensor) -> float:
             replica.reset(Weights(trained, self.weights.buffers))
             # A model may change its inputs in place, or draw even in evaluation mode. All candidates get the same.
-            inputs, targets = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch)
+            inputs, targets = cloned(batch)
             with forked_globals(key), blamed_on(SERVER, "Scoring on"):
                 return objective.loss(objective.forward(replica.module.eval(), inputs), targets).item()
 
