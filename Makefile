@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench bench-compression bench-data bench-rules bench-steady
+.PHONY: demo test bench bench-compression bench-data bench-rules bench-steady bench-tasks
 
 demo: .venv/installed
 	$(BIN)/covey demo
@@ -32,6 +32,9 @@ bench-steady: .venv/installed-dev
 	$(BIN)/python -c "from covey import data; data.fashion_mnist('train'); data.fashion_mnist('test')"
 	scripts/loopback-only $(BIN)/python -m benchmarks.steadiness $(ARGS)
 
+bench-tasks: .venv/installed
+	$(BIN)/python -m benchmarks.tasks $(ARGS)
+
 .venv/installed: pyproject.toml constraints.txt $(wildcard src/covey/kernels/*.[ch])
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Covey needs Python 3.11 or newer: make PYTHON=python3.12')"
 	$(PYTHON) -m venv .venv
@@ -39,7 +42,7 @@ bench-steady: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -c constraints.txt -e ".[formats,ray,dev]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[formats,hub,privacy,ray,dev]"
 	touch $@
 
 .venv-peers/installed: benchmarks/peers.txt

@@ -1,6 +1,7 @@
 import logging
 import os
 import signal
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -52,3 +53,15 @@ def covey_cli(monkeypatch, capsys):
         return ended.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def printed_config(covey_cli):
+    """The experiment file that a paper's command stands for, and its warnings."""
+
+    def printed(*arguments):
+        status, output, errors = covey_cli(*arguments, "--print-config")
+        assert status == 0, errors
+        return tomllib.loads(output), errors
+
+    return printed

@@ -10,7 +10,7 @@ from support import assert_same_weights, bits, experiment, make_clients
 from torch import nn
 
 import covey
-from covey import aggregate, attack, client, compress, models, optim
+from covey import aggregate, attack, client, compress, models, optim, privacy
 
 
 class Tied(nn.Module):
@@ -64,6 +64,18 @@ CASES = {
     "top-k": ("stacked", {"compressor": compress.TopK(k=9, error_feedback=True, momentum=0.5)}),
     "random-k": ("stacked", {"compressor": compress.RandomK(k=9)}),
     "bits": ("stacked", {"compressor": compress.Quantize(bits=3, error_feedback=True)}),
+    "proximal": ("stacked", {"client": client.FedProx(lr=0.1, batch_size=4, mu=1), "server": optim.Yogi(lr=0.01)}),
+    "scaffold": (
+        "sequential",
+        {"client": client.Scaffold(lr=0.1, batch_size=4), "server": optim.Torch(optimizer="rmsprop", lr=0.001)},
+    ),
+    "private": (
+        "stacked",
+        {
+            "privacy": privacy.AdaptiveGaussian(noise_multiplier=0, count_noise=1e-30, delta=1e-5),
+            "compressor": compress.FetchSGD(rows=3, columns=25, k=5),
+        },
+    ),
     "state": (
         "sequential",
         {

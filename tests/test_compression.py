@@ -254,7 +254,7 @@ def test_values_that_are_not_finite_reach_no_state_and_buffers_keep_their_types(
     assert (done.model.flag.tolist(), done.model[1].num_batches_tracked.item()) == ([True, False], 4)
     for path in tmp_path.glob("checkpoints/**/*.safetensors"):
         assert all(
-            own.double().abs().max() < 1e3 for own in covey.runs.files.read_weights(path).values() if own.numel()
+            own.double().abs().max() < 1e3 for own in covey.core.weights.read_weights(path).values() if own.numel()
         )
 
 

@@ -1,5 +1,4 @@
 import re
-import tomllib
 
 import numpy as np
 import pytest
@@ -12,13 +11,8 @@ from covey import data, models, sample
 
 
 @pytest.fixture
-def config(covey_cli):
-    def printed(flags):
-        status, output, errors = covey_cli("paper", "fetchsgd", *flags.split(), "--print-config")
-        assert status == 0, errors
-        return tomllib.loads(output), errors
-
-    return printed
+def config(printed_config):
+    return lambda flags: printed_config("paper", "fetchsgd", *flags.split())
 
 
 def test_resnet9():

@@ -1,5 +1,4 @@
 import re
-import tomllib
 
 import numpy as np
 import pytest
@@ -14,13 +13,8 @@ EPOCH = r"\[Epoch (\d+)\] validation: acc-top1=(\d\.\d{6}) acc-top5=(\S+), loss=
 
 
 @pytest.fixture
-def config(covey_cli):
-    def printed(flags):
-        status, output, errors = covey_cli("paper", "zeno", *flags.split(), "--print-config")
-        assert status == 0, errors
-        return tomllib.loads(output), errors
-
-    return printed
+def config(printed_config):
+    return lambda flags: printed_config("paper", "zeno", *flags.split())
 
 
 def test_the_published_cnn():

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from support import assert_same_weights, context_for, experiment, make_clients, 
 import covey
 from covey import aggregate, attack, client, compress, optim, sample, schedule
 from covey.config.kinds import PARTITIONERS, PARTS, PREAGGREGATORS, SCHEDULES
-from covey.core import BUFFERS, DELTA, Key, Update
+from covey.core import BUFFERS, DELTA, Key, Layout, Update
 from covey.core.part import describe
 from covey.core.update import merged
 from covey.engine.plan import EnginePlan
@@ -33,6 +34,17 @@ def column_median(matrix):
 
 SETTINGS = {
     client.LocalSGD: {"lr": 0.1},
+    client.FedProx: {"lr": 0.1, "mu": 0.1},
+    client.Scaffold: {"lr": 0.1},
+    **{kind: {"lr": 0.1} for kind in (optim.Adagrad, optim.Adam, optim.Yogi)},
+    optim.Torch: {"optimizer": "rmsprop", "lr": 0.1},
+    **{kind: {"clip": 2, "noise_multiplier": 1, "delta": 1e-5} for kind in PARTS["privacy"].kinds.values()},
+    **{
+        kind: {"base": 1, "decay": 0.5} for kind in (schedule.Exponential, schedule.InverseLinear, schedule.InverseSqrt)
+    },
+    schedule.Constant: {"base": 1},
+    schedule.Cosine: {"base": 1, "end_round": 5},
+    sample.Poisson: {"rate": 0.3},
     client.Custom: {"function": descend},
     aggregate.Custom: {"function": column_median},
     **{
@@ -162,10 +174,28 @@ def test_an_attack_changes_the_model_and_alike_on_both_engines(part, rule):
 def test_a_server_optimiser_descends_and_changes_no_argument(part):
     parameters, gradient = torch.zeros(3), torch.tensor([1.0, -1.0, 0.0])
     state = part.init(parameters)
+    context = replace(context_for(parameters), layout=Layout(torch.nn.Linear(2, 1)))
+    stepped, state = part.step(gradient, state, context)
     before = copy.deepcopy((parameters, gradient, state))
-    stepped, _ = part.step(gradient, state, context_for(parameters))
+    part.step(gradient, state, context)
     assert stepped.sign().tolist() == [-1, 1, 0]
     torch.testing.assert_close((parameters, gradient, state), before)
+
+
+@every(SCHEDULES)
+def test_a_schedule_is_never_negative_and_does_not_grow_without_end(part):
+    assert all(0 <= part(round) <= 1 for round in (*range(1, 20), 10**9))
+
+
+@every(PARTS["privacy"])
+def test_a_mechanism_bounds_all_that_it_sends_and_noises_all_of_it(part):
+    state = part.init(torch.zeros(4))
+    sent = part.bounded({DELTA: torch.full((4,), 9.0)}, state)
+    assert sent.keys() == part.deviations(state, 1.0, 50).keys() == {DELTA, *part.extras}
+    forged = part.bounded({name: own + 1e6 for name, own in sent.items()}, state)
+    for tensors in (sent, forged):
+        shift = sum((tensors[name].norm() / own) ** 2 for name, own in part.deviations(state, 1.0, 50).items())
+        assert shift.item() == pytest.approx(1)
 
 
 @every(PARTS["client"])

@@ -51,18 +51,19 @@ if fate == "killed while writing":
 if fate == "interrupted while writing":
     before_committing_round_six(lambda partial: os.kill(os.getpid(), signal.SIGINT))
 
-COMPRESSORS = {
-    "sketch": compress.FetchSGD(columns=40, k=4, momentum=0),
-    "top-k": compress.TopK(k=9, error_feedback=True),
+METHODS = {
+    "sketch": (client.LocalSGD, compress.FetchSGD(columns=40, k=4, momentum=0)),
+    "scaffold": (client.Scaffold, compress.TopK(k=9, error_feedback=True)),
 }
+rule, compressor = METHODS[os.environ.get("METHOD", "sketch")]
 trial = support.experiment(
     model=Net,
     data={f"site {index}": own for index, own in support.make_clients([9, 9, 14, 14, 21, 5, 5, 30] * 2).items()},
     test=support.make_clients([2500])[0],
     sampler=sample.Uniform(cohort=12),
-    client=client.LocalSGD(lr=0.05, batch_size=4),
-    server=optim.SGD(momentum=0.5),
-    compressor=COMPRESSORS[os.environ.get("COMPRESSOR", "sketch")],
+    client=rule(lr=0.05, batch_size=4),
+    server=optim.Yogi(lr=0.01, bias_correction=True),
+    compressor=compressor,
     local=() if os.environ.get("ENGINE") == "stacked" else "4.bias",
 )
 result = support.run(

@@ -22,13 +22,17 @@ def _sizes(scale: float) -> list[int]:
     return sizes
 
 
+def words(rng: np.random.Generator) -> np.ndarray:
+    return np.array(["".join(map(chr, rng.integers(97, 123, length))) for length in rng.integers(2, 8, 10_000)])
+
+
 def _rows() -> pa.RecordBatch:
     """Generated rows, of which each user gets a stretch."""
     rng = np.random.default_rng(0)
-    words = np.array(["".join(map(chr, rng.integers(97, 123, length))) for length in rng.integers(2, 8, 10_000)])
+    known = words(rng)
 
     def texts(least: int, most: int, joint: str = " ") -> list[str]:
-        return [joint.join(words[rng.integers(10_000, size=length)]) for length in rng.integers(least, most, POOL)]
+        return [joint.join(known[rng.integers(10_000, size=length)]) for length in rng.integers(least, most, POOL)]
 
     return pa.record_batch(
         {
@@ -42,7 +46,7 @@ def _rows() -> pa.RecordBatch:
     )
 
 
-def _users(scale: float) -> Iterator[tuple[str, dict[str, pa.Array]]]:
+def users(scale: float) -> Iterator[tuple[str, dict[str, pa.Array]]]:
     rows = _rows()
     columns = dict(zip(rows.schema.names, rows.columns, strict=True))
     for user, size in enumerate(_sizes(scale)):
@@ -50,11 +54,11 @@ def _users(scale: float) -> Iterator[tuple[str, dict[str, pa.Array]]]:
 
 
 def write(folder: Path) -> dict[str, Any]:
-    return measured(lambda: counts(data.write(folder / "sentences", _users(1), overwrite=True)))
+    return measured(lambda: counts(data.write(folder / "sentences", users(1), overwrite=True)))
 
 
 def write_tenth(folder: Path) -> dict[str, Any]:
-    return measured(lambda: counts(data.write(folder / "sentences-tenth", _users(0.1), overwrite=True)))
+    return measured(lambda: counts(data.write(folder / "sentences-tenth", users(0.1), overwrite=True)))
 
 
 def _pooled_pass(path: Path) -> int:

@@ -6,7 +6,21 @@ from typing import TYPE_CHECKING, Any
 from covey.errors import ClientError, CoveyError, DataError, OutOfMemoryError, RunError, SettingsError, StorageError
 
 if TYPE_CHECKING:
-    from covey import aggregate, attack, client, compress, core, data, metrics, models, optim, sample, schedule
+    from covey import (
+        aggregate,
+        attack,
+        client,
+        compress,
+        core,
+        data,
+        metrics,
+        models,
+        optim,
+        privacy,
+        sample,
+        schedule,
+        tasks,
+    )
     from covey.config import ExperimentFile, load
     from covey.engine.evaluation import Evaluation
     from covey.experiment import Experiment
@@ -45,8 +59,10 @@ __all__ = [
     "metrics",
     "models",
     "optim",
+    "privacy",
     "sample",
     "schedule",
+    "tasks",
 ]
 
 # Imported on first use, so that `covey --help` and a starting worker do not wait for torch.

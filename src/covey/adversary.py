@@ -65,7 +65,7 @@ class Adversary:
 
     def _colluding(self, attack: Collusion, updates: Iterable[Update]) -> Iterator[Update]:
         """The honest updates as they come, and then the attackers'."""
-        assert self.context.cohort
+        assert self.context.cohort is not None
         waiting: list[Update] = []
         first: dict[ClientId, Tensor] = {}
         with Collector(self.context.cohort + 1, self.context.room if attack.tiled else Room()) as honest:

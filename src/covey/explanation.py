@@ -1,5 +1,6 @@
 """What a run would do, without training."""
 
+import bisect
 from collections import Counter
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from covey.core import ClientId, Role
+from covey.core.compressor import payload_bytes
 from covey.core.tree import total_bytes
 from covey.core.types import in_order
 from covey.errors import listed
@@ -36,6 +38,7 @@ class Explanation:
     compiled: bool
     """Whether the C extension serves the server. If not, its torch twins do."""
     attackers: tuple[ClientId, ...]
+    privacy: str | None
     bytes_up: int
     bytes_down: int
     """In round 1. Under a compressor, clients that return may fetch less."""
@@ -59,6 +62,7 @@ class Explanation:
             ),
             ("kernels", "the C extension" if self.compiled else f"torch ({_why_torch(plan)})"),
             *(("attack", f"by {listed('client', clients)}") for clients in [self.attackers] if clients),
+            *(("privacy", privacy) for privacy in [self.privacy] if privacy),
             ("bytes", f"{decimal(self.bytes_up)} up and {decimal(self.bytes_down)} down per round"),
             *(("idle", advice) for advice in [plan.advice] if advice),
             *(("warning", warning) for warning in plan.warnings),
@@ -87,7 +91,19 @@ def _size(count: int) -> str:
     return decimal(count, precision=1 if count >= 10**9 else 0)
 
 
-def explain(prepared: Prepared, execution: Execution) -> Explanation:
+def _privacy(prepared: Prepared, rounds: int | None) -> str | None:
+    if not (privacy := prepared.job.privacy):
+        return None
+    if not (rounds := rounds or privacy.rounds) or not (curator := prepared.curator(rounds)):
+        return "what it spends depends on the number of rounds"
+    last = bisect.bisect(range(1, rounds + 1), False, key=lambda round: bool(curator.objection(round)))
+    return (
+        f"noise multiplier {curator.accountant.noise_multiplier:g}; epsilon {curator.epsilon(last):.3g} at delta "
+        f"{privacy.delta:g} after {last:,} rounds{', where the budget ends' * (last < rounds)}"
+    )
+
+
+def explain(prepared: Prepared, execution: Execution, rounds: int | None) -> Explanation:
     plan, resources = prepared.plan(execution)
     data, layout = prepared.job.population, prepared.job.blueprint.layout
     channel = prepared.job.channel
@@ -106,6 +122,8 @@ def explain(prepared: Prepared, execution: Execution) -> Explanation:
         values={str(role): layout.size(role) for role in Role},
         compiled=extension.serves(prepared.weights.trained) and resources.server_device == "cpu",
         attackers=tuple(in_order(prepared.job.attackers)),
-        bytes_up=prepared.cohort * (channel.upload_bytes if channel else total_bytes(prepared.weights)),
-        bytes_down=prepared.cohort * total_bytes(prepared.weights),
+        privacy=_privacy(prepared, rounds),
+        bytes_up=prepared.cohort
+        * (channel.upload_bytes if channel else total_bytes(prepared.weights) + payload_bytes(prepared.job.extras)),
+        bytes_down=prepared.cohort * total_bytes(prepared.server.broadcast(prepared.server.init(prepared.weights))),
     )

@@ -99,8 +99,9 @@ class Intake:
 class Health:
     """Tells the user of rounds that go wrong, without saying the same thing in every round."""
 
-    def __init__(self, under_attack: bool) -> None:
+    def __init__(self, under_attack: bool, is_private: bool) -> None:
         self._under_attack = under_attack
+        self._without_updates = "only noise was added" if is_private else "the model is unchanged"
         self._said: Counter[str] = Counter()
         self._empty_rounds = self._skipped_rounds = self._still_rounds = 0
 
@@ -135,10 +136,12 @@ class Health:
     def _nothing_accepted(self, intake: Intake) -> None:
         reasons = ", ".join([*intake.rejected, *["clients raised errors"] * bool(intake.errors)])
         if not reasons:  # a matter of chance, which a later round may not share
-            self._say(intake.round, "silent", "no client answered, so the model is unchanged.")
+            self._say(intake.round, "silent", f"no client answered, so {self._without_updates}.")
         elif self._empty_rounds + 1 < _PATIENCE:
             self._empty_rounds += 1
-            logger.warning("Round %d: no update was accepted (%s), so the model is unchanged.", intake.round, reasons)
+            logger.warning(
+                "Round %d: no update was accepted (%s), so %s.", intake.round, reasons, self._without_updates
+            )
         else:
             raise RunError(
                 f"Every update was rejected in {_PATIENCE} rounds in a row, up to round {intake.round} ({reasons}). "

@@ -1,10 +1,57 @@
-"""Metrics to pass as `metrics=`, or to name in a file as "covey.metrics:top5". Each gives one value per example."""
+"""Metrics to pass as `metrics=`, or to name in a file as "covey.metrics:top5"."""
 
+from collections.abc import Mapping
+
+import torch
 from torch import Tensor
 
-__all__ = ["top5"]
+from covey.core import PooledMetric
+from covey.core.part import Count
+from covey.core.tree import outline
+from covey.errors import DataError
+
+__all__ = ["MultiLabel", "top5"]
 
 
 def top5(output: Tensor, target: Tensor) -> Tensor:
     """Whether the target has one of the five highest scores."""
     return (output.topk(min(5, output.shape[1]), dim=1).indices == target.unsqueeze(1)).any(1)
+
+
+class MultiLabel(PooledMetric):
+    """`macro_` and `micro_` `precision`, `recall`, `f1` and `average_precision`, of logits and multi-hot targets.
+
+    Micro pools all labels, and macro is the mean over those that some example has. A label is predicted if its logit is
+    above 0, and a ratio of nothing is 0. Average precision sums the steps in recall times the precision, over
+    2 * `bins` equal steps of the logit from -16 to 16. The rest are exact.
+    """
+
+    bins: Count = 256
+
+    def counts(self, output: Tensor, target: Tensor) -> Tensor:
+        """Sparse, by label, truth and bin, with the highest scores first."""
+        if not isinstance(output, Tensor) or output.ndim != 2 or output.shape != getattr(target, "shape", None):
+            raise DataError(f"MultiLabel takes logits and targets (examples, labels), not {outline((output, target))}.")
+        steps = (output.double().nan_to_num(-torch.inf) * (self.bins / 16)).ceil().clamp(1 - self.bins, self.bins)
+        labels = torch.arange(output.shape[1], device=output.device).expand_as(output)
+        cells = torch.stack([labels, (target > 0.5).long(), self.bins - steps.long()]).flatten(1).cpu()
+        shape = output.shape[1], 2, 2 * self.bins
+        return torch.sparse_coo_tensor(cells, torch.ones_like(cells[0]), shape, check_invariants=False)
+
+    def figures(self, counts: Tensor) -> Mapping[str, float]:
+        occurring, pooled = counts[counts[:, 1].any(1)], counts.sum(0, keepdim=True)
+        return {
+            f"{average}_{name}": values.mean().item()
+            for average, own in (("macro", occurring), ("micro", pooled))
+            for name, values in self._of_each_label(own.double()).items()
+        }
+
+    def _of_each_label(self, counts: Tensor) -> dict[str, Tensor]:
+        predicted, right = counts.sum(1).cumsum(1), counts[:, 1].cumsum(1)
+        precisions, true, zero = right / predicted.clamp(min=1), right[:, -1].clamp(min=1), self.bins - 1
+        return {
+            "precision": precisions[:, zero],
+            "recall": right[:, zero] / true,
+            "f1": 2 * right[:, zero] / (predicted[:, zero] + true),
+            "average_precision": (counts[:, 1] * precisions).sum(1) / true,
+        }

@@ -4,6 +4,7 @@ import math
 
 from covey.aggregate import MatrixRule, TrustingRule
 from covey.core import Collusion, Role, Weights
+from covey.core.compressor import payload_bytes
 from covey.core.matrix import SLAB_VALUES
 from covey.core.tree import total_bytes
 from covey.engine.job import Job
@@ -32,22 +33,23 @@ def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohor
         activations = at_once * (each + activations // 2)
     rows_held = min(at_once * min(largest, data._grain().window), largest + at_once * float(data.sizes.mean()))
     pickled, buffers = _sent(job)
-    vectors = bool(job.rule.worker_momentum) + (job.channel.compressor.client_vectors if job.channel else 0)
+    vectors = bool(job.rule.worker_momentum) + job.rule.client_vectors
+    vectors += job.channel.compressor.client_vectors if job.channel else 0
     kept = (4 * layout.size(Role.LOCAL) + 2 * model * vectors) * block
     return Needs(
         cohort=cohort,
         blocks=math.ceil(cohort / plan.block),
         resident=int(Usage().sample([])["memory_mb"] * 1e6),
         # The weights, the sum, the mean and the parts' states, each old and new. Recovery takes as many again.
-        server=(9 if job.channel else 5) * model
+        server=(5 + 4 * bool(job.channel) + 4 * bool(job.privacy)) * model
         + 2 * total_bytes(server.init(weights).parts)
         + _for_rules(job, weights, server, cohort),
         matrices=matrices(job, server) * cohort * _row_bytes(job, weights),
         # The weights, the module, its gradients, an update and a sum.
-        worker=5 * model + total_bytes(job.blueprint.fixed) + activations,
+        worker=(5 + 5 * job.rule.client_vectors) * model + total_bytes(job.blueprint.fixed) + activations,
         reading=int(_WINDOW_BYTES * rows_held / data._grain().window),
         objects=_BYTES_PER_PICKLED_BYTE * pickled,
-        result=(1 if job.merges_early else block) * model + kept,
+        result=(1 if job.merges_early else block) * (model + payload_bytes(job.extras)) + kept,
         shared=buffers,
     )
 

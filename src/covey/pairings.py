@@ -2,12 +2,12 @@
 
 import logging
 
-import torch
-
-from covey.aggregate import MatrixRule, TrustingRule
-from covey.core import Aggregator, Compressor, ServerOptimizer
+from covey.aggregate import MatrixRule, Mean, TrustingRule
+from covey.core import Aggregator, Compressor, Role, Sampler, ServerOptimizer
 from covey.core.references import name_of
-from covey.errors import SettingsError
+from covey.data import FederatedData
+from covey.engine.job import Job
+from covey.errors import SettingsError, listed
 
 logger = logging.getLogger("covey")
 
@@ -18,11 +18,64 @@ def refuse_unsound(compressor: Compressor, aggregator: Aggregator, server: Serve
             f"{name_of(aggregator)} judges each update in the model's space, and {name_of(compressor)} has no update "
             "there to show it. Use a rule that needs no trusted data, or another compressor."
         )
-    if compressor.server_momentum and server.init(torch.zeros(1)):
+    if compressor.server_momentum and server.remembers:
         raise SettingsError(
             f"{name_of(compressor)} has momentum of its own, and that of the server's {name_of(server)} would compound "
             "it. Set compressor.momentum=0, or use SGD without momentum."
         )
+
+
+def refuse_voided_privacy(
+    sampler: Sampler, aggregator: Aggregator, compressor: Compressor | None, population: FederatedData
+) -> None:
+    clients = len(population.client_ids)
+    if not sampler.independent_rate:
+        raise SettingsError(
+            f"Privacy is accounted for clients who take part independently, and under {name_of(sampler)} they do not. "
+            f"Use the Poisson sampler, with rate={sampler.cohort_size(clients) / clients:.3g} for as large a cohort."
+        )
+    if type(aggregator) is not Mean or not aggregator.linear:
+        raise SettingsError(
+            f"The noise hides one client's part in a sum, and under {name_of(aggregator)} one client can move the "
+            "result by more. Use the plain mean with privacy; its clipping limits a faulty client too."
+        )
+    if aggregator.weighting not in (None, "uniform"):
+        raise SettingsError(
+            f"Weighted by its {aggregator.weighting}, a client could move the sum by more than the noise hides. "
+            "Leave out weighting: under privacy all weigh the same."
+        )
+    if compressor and not (compressor.in_model_space or compressor.linear):
+        raise SettingsError(
+            f"The noise is drawn in the model's space, and {name_of(compressor)} can neither decode to there nor "
+            "encode a sum. Use another compressor with privacy."
+        )
+    if population.in_round(2) is not population:
+        raise SettingsError(
+            "Privacy protects a client's own examples, and these clients get others in each round. "
+            "Use a fixed partition."
+        )
+
+
+def refuse_unprotected(job: Job, aggregator: Aggregator) -> None:
+    """What travels beside the update gets neither noise nor a robust rule's defence."""
+    layout, rule = job.blueprint.layout, name_of(job.rule)
+    if job.privacy and (buffers := [slot.name for slot in layout[Role.AVERAGED]]):
+        patterns = sorted({f"*.{name.rpartition('.')[2]}" if "." in name else name for name in buffers})
+        raise SettingsError(
+            f"The {listed('buffer', buffers)} would be averaged without noise. Set frozen or local to {patterns}, "
+            "or use GroupNorm in place of BatchNorm."
+        )
+    if not job.rule.extras(layout.size(Role.TRAINED), layout.dtype(Role.TRAINED)):
+        return
+    if job.privacy or not aggregator.linear:
+        raise SettingsError(
+            f"{rule}'s clients send more than their updates, and the server needs the exact sum of that, which "
+            f"{'privacy' if job.privacy else name_of(aggregator)} cannot allow. Use LocalSGD or FedProx."
+        )
+    if job.weighting == "tokens":
+        raise SettingsError(f"{rule} needs all clients' weights beforehand. Weigh by examples or uniformly.")
+    if job.channel:
+        logger.warning("What %s sends beside the update is not compressed, so uploads shrink by less.", rule)
 
 
 def warn_of_sparsity(compressor: Compressor, aggregator: Aggregator, size: int) -> None:

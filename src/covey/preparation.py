@@ -1,17 +1,19 @@
 """An experiment with its model built and its parts checked together, and the plan for running it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from covey.core import Record, Weights
+from covey.core import ClientId, Record, Role, State, Weights
 from covey.core.part import Count
 from covey.core.types import Split
+from covey.curator import Curator
 from covey.data import FederatedData
 from covey.engine.evaluation import Evaluation, shards, summarize
 from covey.engine.job import Job
 from covey.engine.plan import EngineName, EnginePlan, plan_engine
+from covey.engine.worker import Broadcast
 from covey.errors import SettingsError
 from covey.needs import estimate
 from covey.rounds import Server
@@ -75,9 +77,23 @@ class Prepared:
             needs = estimate(self.job, self.weights, self.server, engine, self.cohort)
         return engine, plan_resources(resources, machine, needs, killable=killable)
 
-    def evaluate(self, executor: Executor, weights: Weights) -> dict[str, float]:
-        figures: dict[str, float] = {}
+    def curator(self, rounds: int, recorded: float | None = None) -> Curator | None:
+        privacy, rate = self.job.privacy, self.server.sampler.independent_rate
+        return (
+            Curator(self.job, rate, privacy.init(self.weights.trained), rounds, recorded) if privacy and rate else None
+        )
+
+    @property
+    def has_local(self) -> bool:
+        return bool(self.job.blueprint.layout[Role.LOCAL])
+
+    def evaluate(
+        self, executor: Executor, weights: Weights, local: Callable[[ClientId], State | None] | None
+    ) -> dict[str, float]:
+        """`local` gives a client's own tensors."""
+        job, evaluation, figures = self.job, self.evaluation, dict[str, float]()
+        local = local if self.has_local and evaluation.personalized else None
         for split in self.evaluated:
-            results = executor.map(weights, shards(split, self.job.splits[split], self.evaluation, self.job.key))
-            figures |= summarize(split, results, self.evaluation.per_client)
+            results = executor.map(Broadcast(weights, {}), shards(split, job.splits[split], evaluation, job.key, local))
+            figures |= summarize(split, results, job.metrics, evaluation.per_client)
         return figures

@@ -57,7 +57,7 @@ def reporting(done: int, total: int) -> Iterator[Reporter]:
 
 
 def _loss(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {} if record["train_loss"] is None else {"train_loss": record["train_loss"]}
+    return {name: record[name] for name in ("train_loss", "epsilon") if record.get(name) is not None}
 
 
 class _Lines:

@@ -1,6 +1,6 @@
 """The one round. It never asks which algorithm, engine or executor it has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -11,7 +11,9 @@ from covey.core import (
     DELTA,
     Aggregator,
     ClientId,
+    ClientRule,
     Key,
+    Privacy,
     Sampler,
     ServerContext,
     ServerOptimizer,
@@ -24,11 +26,12 @@ from covey.core.channel import Channel
 from covey.core.rows import Room
 from covey.core.timing import stage, staged
 from covey.core.update import is_finite
+from covey.curator import Curator
 from covey.data import FederatedData
 from covey.engine.job import Job
 from covey.engine.plan import EnginePlan
 from covey.engine.trust import Trust, TrustInRound
-from covey.engine.worker import Block
+from covey.engine.worker import Block, Broadcast
 from covey.errors import RunError
 from covey.intake import Health, Intake
 from covey.runs.checkpoints import ServerState
@@ -45,21 +48,33 @@ class Server:
     sampler: Sampler
     aggregator: Aggregator
     optimizer: ServerOptimizer
+    rule: ClientRule
+    privacy: Privacy | None = None
     channel: Channel | None = None
+    curator: Curator | None = None
+    """A private run has one, from when it knows its secret."""
 
     def init(self, weights: Weights) -> ServerState:
         trained, channel = weights.trained, self.channel
         parts = {
             "aggregator": self.aggregator.init(channel.like_decoded(trained) if channel else trained),
+            "client": self.rule.init(trained),
             "compressor": channel.compressor.init(trained) if channel else {},
             "optimizer": self.optimizer.init(trained),
+            "privacy": self.privacy.init(trained) if self.privacy else {},
             "traffic": {},
         }
         return ServerState(0, weights, parts)
 
+    def broadcast(self, state: ServerState) -> Broadcast:
+        return Broadcast(state.weights, {name: state.parts[name] for name in ("client", "privacy")})
+
+    def sampled(self, population: int, key: Key, round: int) -> Sequence[int]:
+        """Whoever knew the sample of a private run would not be uncertain about any client's part in it."""
+        return self.sampler.in_round(population, self.curator.secret.fold(key.value) if self.curator else key, round)
+
     def cohort(self, data: FederatedData, key: Key, round: int) -> list[ClientId]:
-        ids = data.client_ids
-        return [ids[position] for position in self.sampler.in_round(len(ids), key, round)]
+        return [data.client_ids[position] for position in self.sampled(len(data.client_ids), key, round)]
 
     def answering(self, cohort: list[ClientId], key: Key, round: int) -> list[ClientId]:
         """Those who do not drop out. Each client's fate depends on no other's."""
@@ -69,9 +84,15 @@ class Server:
     def step(self, before: ServerState, updates: Iterator[Update], context: ServerContext) -> tuple[ServerState, Sum]:
         """The next state, and the aggregate that led to it."""
         parts = dict(before.parts)
-        if (first := next(updates, None)) is None:
+        if self.curator:
+            total, parts["privacy"] = self.curator.release(updates, parts["privacy"], context)
+        elif first := next(updates, None):
+            total, parts["aggregator"] = self.aggregator.aggregate(
+                chain([first], updates), parts["aggregator"], context
+            )
+        else:
             raise Skip("no update was accepted")
-        total, parts["aggregator"] = self.aggregator.aggregate(chain([first], updates), parts["aggregator"], context)
+        parts["client"] = self.rule.after_round(total, parts["client"], context)
         mean = total.mean()
         gradient = mean[DELTA]
         if self.channel:
@@ -102,8 +123,9 @@ class Rounds:
     def play(self, before: ServerState) -> tuple[ServerState, dict[str, Any]]:
         """The state after the next round, and that round's figures. Clients' new states are staged, not committed."""
         server, job, data, round, weights = self.server, self.job, self.job.population, before.round + 1, before.weights
+        shared = server.broadcast(before)
         with stage("data"):
-            cohort = server.sampler.in_round(len(ids := data.client_ids), job.key, round)
+            cohort = server.sampled(len(ids := data.client_ids), job.key, round)
             present = server.answering([ids[position] for position in cohort], job.key, round)
             data.prefetch(present)
             groups = self.plan.blocks(present, [data.size(client) for client in present])
@@ -114,7 +136,7 @@ class Rounds:
         )
 
         blocks = (Block(round, {client: self.states.get(client) for client in group}) for group in groups)
-        results = staged("waiting", self.executor.map(weights, staged("data", blocks)))
+        results = staged("waiting", self.executor.map(shared, staged("data", blocks)))
         updates = intake.screened(adversary.intercept(intake.received(results)))
         try:
             after, total = server.step(before, updates, context)
@@ -126,8 +148,9 @@ class Rounds:
         self.profile.add_round(intake.worker_seconds, self.executor.workers)
         figures = intake.figures(None if server.aggregator.linear else total.shares) | adversary.figures(total.shares)
         dropped = {"dropped": len(cohort) - len(present)} if server.sampler.dropout else {}
-        figures |= self.traffic.figures(before.parts["traffic"], weights, round, cohort, intake.uploads)
-        return after, figures | dropped
+        figures |= self.traffic.figures(before.parts["traffic"], shared, round, cohort, intake.uploads)
+        spent = server.curator.figures(before.parts["privacy"], round) if server.curator else {}
+        return after, figures | dropped | spent
 
     def _context(self, before: ServerState, cohort: int, intake: Intake) -> ServerContext:
         round = before.round + 1
@@ -139,6 +162,7 @@ class Rounds:
             rate=self.server.optimizer.rate(round),
             cohort=cohort,
             screened=intake.faulty,
-            trusted=TrustInRound(self.trust, round, before.weights) if self.trust else None,
+            trusted=TrustInRound(self.trust, round, self.server.broadcast(before)) if self.trust else None,
             room=self.room,
+            population_weight=self.job.population_weight,
         )

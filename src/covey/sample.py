@@ -1,17 +1,19 @@
 """Samplers: who takes part in a round."""
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from covey.core import Key, Sampler
-from covey.core.part import Count
+from covey.core.part import Count, Positive
 from covey.errors import SettingsError
 
-__all__ = ["All", "Passes", "Uniform"]
+__all__ = ["All", "Passes", "Poisson", "Uniform"]
 
 
 class All(Sampler):
@@ -24,6 +26,34 @@ class All(Sampler):
 
     def cohort_size(self, population: int) -> int:
         return population
+
+    @property
+    def independent_rate(self) -> float:
+        return 1.0
+
+
+class Poisson(Sampler):
+    """Each client by itself, with probability `rate`. The cohort's size varies, and it may be empty."""
+
+    kind: ClassVar[str] = "poisson"
+    rate: Annotated[Positive, Field(le=1)]
+
+    def sample(self, population: int, key: Key) -> Sequence[int]:
+        """The gaps between the chosen are geometric, so a round costs nothing for the others."""
+        if self.rate == 1:
+            return range(population)
+        ends = np.zeros(1)
+        while ends[-1] <= population:
+            draws = key.fold(len(ends)).uniforms(self.cohort_size(population) + 16)
+            ends = np.append(ends, ends[-1] + np.cumsum(np.floor(np.log(draws) / math.log1p(-self.rate)) + 1))
+        return [int(end) - 1 for end in ends[1:][ends[1:] <= population]]
+
+    def cohort_size(self, population: int) -> int:
+        return max(1, round(self.rate * population))
+
+    @property
+    def independent_rate(self) -> float:
+        return self.rate
 
 
 class Uniform(Sampler):

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import State, Weights
+from covey.core import State
 from covey.core.channel import Channel
 from covey.core.compressor import index_type
 from covey.core.tree import total_bytes
+from covey.engine.worker import Broadcast
 
 
 def with_changes(state: State, before: Tensor, after: Tensor, round: int) -> State:
@@ -28,11 +29,12 @@ class Traffic:
         self._last_seen, self._known_rounds = np.zeros(population if channel else 0, np.int32), 0
 
     def figures(
-        self, state: State, weights: Weights, round: int, cohort: Sequence[int], uploads: int
+        self, state: State, shared: Broadcast, round: int, cohort: Sequence[int], uploads: int
     ) -> dict[str, int]:
         """Of the round that starts from this state. `cohort` holds positions. Rounds are asked for in order."""
+        weights, sent = shared.weights, total_bytes(shared)
         if not self._channel:
-            return {"bytes_down": len(cohort) * total_bytes(weights)}
+            return {"bytes_down": len(cohort) * sent}
         for earlier in range(self._known_rounds + 1, round):  # after a resume
             self._last_seen[np.asarray(self._sampled(earlier), int)] = earlier
         last_seen = self._last_seen[positions := np.asarray(cohort, int)]
@@ -45,7 +47,7 @@ class Traffic:
         size, whole = self._channel.size, weights.trained.nbytes
         sparse = np.minimum(changed * (index_type(size).itemsize + weights.trained.itemsize), whole)
         return {
-            "bytes_down": int(np.where(last_seen, sparse, whole).sum()) + len(cohort) * weights.buffers.nbytes,
+            "bytes_down": int(np.where(last_seen, sparse, whole).sum()) + len(cohort) * (sent - whole),
             "ideal_bytes_up": uploads * self._channel.compressor.ideal_bits(size) // 8,
             "ideal_bytes_down": 4 * int(changed.sum()),
         }

@@ -4,10 +4,10 @@ import atexit
 import functools
 import logging
 import platform
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from types import TracebackType
@@ -16,6 +16,7 @@ from typing import Any, Self
 from covey.core import Record
 from covey.core.part import Count, NonNegative
 from covey.core.rows import Room
+from covey.curator import Curator
 from covey.engine.blame import needing_memory
 from covey.engine.device import computing_on
 from covey.engine.plan import EnginePlan
@@ -34,6 +35,7 @@ from covey.runs.client_states import ClientStates
 from covey.runs.folder import AFRESH, RunFolder
 from covey.runs.history import HistoryWriter
 from covey.runs.identity import Identity
+from covey.runs.ledger import Ledger
 from covey.runs.profile import Profile
 from covey.runs.run import Run
 from covey.runtime.executor import Executor
@@ -68,17 +70,22 @@ class Training:
         self._interrupts, self._usage, self._profile = Interrupts(), Usage(), Profile()
         self._state = prepared.server.init(prepared.weights)
         self._saved_round, self._saved_at = 0, time.monotonic()
+        self._has_warned_of_strangers = False
 
     def __enter__(self) -> Self:
         with ExitStack() as held:
             held.enter_context(self._interrupts.handled())
             if self._folder:
                 held.enter_context(self._folder.locked())
-                plan, resources = self._open(self._folder)
+                plan, resources, curator = self._open(self._folder)
                 self._states = self._folder.clients
             else:
                 plan, resources = self._prepared.plan(self._options.execution)
-                self._states = ClientStates(Path(held.enter_context(tempfile.TemporaryDirectory(prefix="covey-"))))
+                self._states, curator = ClientStates.temporary(), self._prepared.curator(self._options.rounds)
+                if not self._prepared.has_local:  # or else the run needs them for its clients' models
+                    held.callback(self._states.discard)
+                if curator:
+                    curator.open(Ledger(), resumes=False)
             self._log = HistoryWriter(self._folder.metrics if self._folder else None)
             self._log.rewind(self._state.round)
             for warning in resources.warnings:
@@ -90,12 +97,16 @@ class Training:
             held.callback(executor.close)
             self._stalls = Stalls(execution.faults.stall, executor.activity)
             held.enter_context(self._stalls.running())
-            server, job, trusted = self._prepared.server, self._prepared.job, self._prepared.trusted
+            server, job, trusted = (
+                replace(self._prepared.server, curator=curator),
+                self._prepared.job,
+                self._prepared.trusted,
+            )
             trust = Trust(job, trusted, plan, resources.server_device) if trusted else None
             room = Room(resources.matrix_bytes // max(1, matrices(job, server)), self._options.out)
-            health = Health(under_attack=bool(job.attackers))
+            health = Health(under_attack=bool(job.attackers), is_private=bool(job.privacy))
             population = len(job.population.client_ids)
-            traffic = Traffic(job.channel, population, functools.partial(server.sampler.in_round, population, job.key))
+            traffic = Traffic(job.channel, population, functools.partial(server.sampled, population, job.key))
             self._rounds = Rounds(
                 server, job, plan, executor, self._states, self._profile, trust, room, health, traffic
             )
@@ -127,15 +138,16 @@ class Training:
 
     def rounds(self) -> Iterator[Run]:
         total, watchdog = self._options.rounds, Watchdog()
-        if self._state.round == total:
+        if self._is_over(self._state.round):
             return
         self._start()
         report: Reporter | None = (
             self._held.enter_context(reporting(self._state.round, total)) if self._options.progress else None
         )
-        while self._state.round < total:
+        is_over = False
+        while not is_over:
             state, record = self._play()
-            if self._prepared.evaluation.is_due(state.round) or state.round == total:
+            if (is_over := self._is_over(state.round)) or self._prepared.evaluation.is_due(state.round):
                 record |= self._evaluate(state)
             with self._interrupts.deferred(), self._profile.server.running("checkpoint"):
                 self._log.append(record)
@@ -159,6 +171,16 @@ class Training:
                 self._log.append(record)
         return self._snapshot()
 
+    def _is_over(self, round: int) -> bool:
+        curator = self._rounds.server.curator
+        if why := round < self._options.rounds and curator and curator.objection(round + 1):
+            logger.warning(
+                "The run ends after round %d, since %s. A longer one must be planned from its start: "
+                "with more noise, or a larger privacy.rounds.",
+                *(round, why),
+            )
+        return bool(why) or round == self._options.rounds
+
     def _play(self) -> tuple[ServerState, dict[str, Any]]:
         name, device, began = f"Round {self._state.round + 1}", self._state.weights.trained.device, time.perf_counter()
         with (
@@ -174,7 +196,16 @@ class Training:
     def _evaluate(self, state: ServerState) -> dict[str, float]:
         name = f"The evaluation of round {state.round}"
         with self._stalls.watching("evaluation", name), self._profile.server.running("evaluation"):
-            return self._prepared.evaluate(self._rounds.executor, state.weights)
+            figures = self._prepared.evaluate(self._rounds.executor, state.weights, self._states.local)
+        strangers = [split for split in self._prepared.evaluated if figures.get(f"{split}_personalized") == 0]
+        if strangers and not self._has_warned_of_strangers:
+            self._has_warned_of_strangers = True
+            logger.warning(
+                "No client of the %s data has trained, so it is evaluated with the local tensors' initial values. For "
+                "personalised figures give it the training clients' ids, as holding out examples does.",
+                strangers[0],
+            )
+        return figures
 
     def _start(self) -> None:
         if self._is_started:
@@ -195,9 +226,10 @@ class Training:
     def _snapshot(self) -> Run:
         state, history, folder = self._state, self._log.history, self._folder.path if self._folder else None
         metrics = history[-1] if history else {}
-        return Run(state.round, metrics, history, folder, self._profile, self._prepared.job.blueprint, state.weights)
+        blueprint, local = self._prepared.job.blueprint, self._states.local if self._prepared.has_local else None
+        return Run(state.round, metrics, history, folder, self._profile, blueprint, state.weights, local)
 
-    def _open(self, folder: RunFolder) -> tuple[EnginePlan, ResourcePlan]:
+    def _open(self, folder: RunFolder) -> tuple[EnginePlan, ResourcePlan, Curator | None]:
         """Resume what the folder holds, or begin in it. Nothing is deleted before every check has passed."""
         prepared, execution = self._prepared, self._options.execution
         identity = Identity.of(prepared.settings, prepared.job, prepared.weights, prepared.first_loss, prepared.trusted)
@@ -209,6 +241,10 @@ class Training:
                 )
             execution = execution.keeping(recorded["execution"])
         plan, resources = prepared.plan(execution)
+        # A run that was cut off before its first checkpoint has spent privacy too.
+        spent = recorded or (not self._options.overwrite and folder.ledger.is_used and folder.read_manifest())
+        spent = spent if spent and not identity.changes(spent) else None
+        curator = prepared.curator(self._options.rounds, spent.get("noise_multiplier") if spent else None)
         if recorded and (saved := folder.checkpoints.load()):
             if saved.round > self._options.rounds:
                 raise SettingsError(
@@ -221,7 +257,7 @@ class Training:
         else:
             if folder.model.exists():  # a typing mistake in the user's own code must not cost the run that is there
                 self._try_one_client(plan, resources)
-            folder.clear()
+            folder.clear(keeps_ledger=bool(spent))
         device = resources.devices[0].partition(":")[0]
         used = {
             "engine": plan.name,
@@ -241,15 +277,20 @@ class Training:
             "versions": versions,
             "file": prepared.source,
         }
+        if curator:
+            curator.open(folder.ledger, resumes=bool(self._state.round))
+            details["noise_multiplier"] = curator.accountant.noise_multiplier
         folder.write_manifest(details | identity.manifest())
-        return plan, resources
+        return plan, resources, curator
 
     def _try_one_client(self, plan: EnginePlan, resources: ResourcePlan) -> None:
         job = self._prepared.job
         clients = [job.population.client_ids[at] for at in job.population.sizes.nonzero()[0][:4].tolist()]
         with limited_threads(resources.threads_per_worker):
             worker = Worker(job, plan, device=resources.server_device)
-            first_readable(lambda client: worker(self._prepared.weights, Block(1, {client: None})), clients)
+            first_readable(
+                lambda client: worker(self._prepared.server.broadcast(self._state), Block(1, {client: None})), clients
+            )
 
     def _save(self) -> None:
         if not self._folder or not self._state.round:

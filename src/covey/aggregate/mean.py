@@ -1,11 +1,13 @@
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
+from pydantic import model_validator
 from torch import Tensor
 
 from covey.aggregate.rule import MatrixRule, Verdict
 from covey.core import ClientId, Matrix, ServerContext, State, Sum, Update
+from covey.core.types import Weighting
 
 
 class Mean(MatrixRule):
@@ -15,6 +17,18 @@ class Mean(MatrixRule):
     """
 
     kind: ClassVar[str] = "mean"
+    weighting: Weighting | None = None
+    """By default by examples, and under privacy uniform. Tokens are the targets that the loss does not ignore."""
+
+    @model_validator(mode="after")
+    def _weights_are_used(self) -> Self:
+        if self.before and self.weighting not in (None, "uniform"):
+            raise ValueError("with stages before it, all updates weigh the same. Leave out weighting.")
+        return self
+
+    @property
+    def weighs_by(self) -> Weighting:
+        return self.weighting or "examples"
 
     @property
     def linear(self) -> bool:

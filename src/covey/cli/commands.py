@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -27,6 +26,7 @@ from covey.cli.options import (
     Workers,
     as_settings,
     how,
+    print_figures,
 )
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ def explain(
         "resources.", workers=workers, threads=threads, memory=memory, device=device, autocast=autocast, ray=ray
     )
     loaded = covey.load(file, [*(settings or ()), *flags])
-    print(loaded.experiment.explain(**how(loaded)))
+    print(loaded.experiment.explain(loaded.rounds, **how(loaded)))
 
 
 @app.command()
@@ -139,7 +139,7 @@ def evaluate(
     if as_json:
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in figures.items()}))
     else:
-        _print_figures(figures)
+        print_figures(figures)
 
 
 def _train(file: "ExperimentFile", out: str | None, **options: Any) -> "covey.Run":
@@ -154,10 +154,10 @@ def _train(file: "ExperimentFile", out: str | None, **options: Any) -> "covey.Ru
         else "Nothing was saved; --out DIR keeps a run."
     )
     print(f"Done after round {done.round}. {saved}")
-    _print_figures(evaluated_figures(done.metrics))
+    spent = (
+        {"epsilon": math.inf if done.metrics["epsilon"] is None else done.metrics["epsilon"]}
+        if "epsilon" in done.metrics
+        else {}
+    )
+    print_figures(evaluated_figures(done.metrics) | spent)
     return done
-
-
-def _print_figures(figures: Mapping[str, float | None]) -> None:
-    for name, value in figures.items():
-        print(f"{name:<{max(map(len, figures))}}  {math.nan if value is None else value:.6g}")

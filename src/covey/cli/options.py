@@ -1,6 +1,8 @@
-"""The options that several commands take."""
+"""The options that several commands take, and how they print figures."""
 
 import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,3 +37,8 @@ def as_settings(table: str, **flags: object) -> list[str]:
 
 def how(file: "ExperimentFile") -> dict[str, Any]:
     return {"engine": file.engine, "block": file.block, "resources": file.resources, "faults": file.faults}
+
+
+def print_figures(figures: Mapping[str, float | None]) -> None:
+    for name, value in figures.items():
+        print(f"{name:<{max(map(len, figures))}}  {math.nan if value is None else value:.6g}")

@@ -2,6 +2,8 @@
 
 from covey.client.custom import Custom
 from covey.client.gradient import Gradient
+from covey.client.proximal import FedProx
+from covey.client.scaffold import Scaffold
 from covey.client.sgd import LocalSGD
 
-__all__ = ["Custom", "Gradient", "LocalSGD"]
+__all__ = ["Custom", "FedProx", "Gradient", "LocalSGD", "Scaffold"]

@@ -2,14 +2,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import torch
-from pydantic import field_validator, model_validator
+from pydantic import model_validator
 from torch import Tensor, nn
 
 from covey.client.scheduled import Scheduled
-from covey.core import Batch, ClientContext, ClientRule, Descent, Outcome
-from covey.core.part import Fraction, Function, NonNegative, Positive
+from covey.core import Batch, ClientContext, ClientRule, Descent, Outcome, Role
+from covey.core.part import Fraction, NonNegative, Optimizer, Positive
 from covey.core.rate import Rate, rate_in
-from covey.core.references import bind, torch_optimizer
+from covey.core.references import bind
 from covey.core.tree import count_rows
 
 Step = Callable[[Callable[[], Tensor]], Tensor]
@@ -31,16 +31,11 @@ class LocalSGD(Scheduled):
     momentum: Fraction = 0.0
     weight_decay: NonNegative = 0.0
     max_grad_norm: Positive | None = None
-    optimizer: Function | None = None
+    optimizer: Optimizer | None = None
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     keep_state: bool = False
     step_decay: Positive = 1.0
     """Within a round, step s has the rate lr * step_decay^s."""
-
-    @field_validator("optimizer", mode="before")
-    @classmethod
-    def _by_name(cls, optimizer: Any) -> Any:
-        return torch_optimizer(optimizer) if isinstance(optimizer, str) and ":" not in optimizer else optimizer
 
     @model_validator(mode="after")
     def _optimizer_takes_its_options(self) -> Self:
@@ -53,9 +48,13 @@ class LocalSGD(Scheduled):
     @property
     def descent(self) -> Descent | None:
         uses_torch = self.optimizer or (self.keep_state and self.momentum) or self.step_decay != 1
-        return (
-            None if uses_torch else Descent(rate_in(self.lr, 1), self.momentum, self.weight_decay, self.max_grad_norm)
-        )
+        if uses_torch:
+            return None
+        return Descent(rate_in(self.lr, 1), self.momentum, self.weight_decay, self.max_grad_norm, self._proximal)
+
+    @property
+    def _proximal(self) -> float:
+        return 0.0
 
     def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
         rule, examples = super().centralized(cohort, mean_size)
@@ -63,13 +62,14 @@ class LocalSGD(Scheduled):
 
     def train(self, model: nn.Module, batches: Iterable[Batch], context: ClientContext) -> Outcome:
         parameters = list(context.parameters)
-        optimizer = None
+        pulled = parameters[: len(context.layout[Role.TRAINED]) if self._proximal else 0]
+        optimizer, starts = None, {at: parameter.detach().clone() for at, parameter in enumerate(pulled)}
         if self.descent:
-            step = _descend(self.descent, parameters)
+            step = _descend(self.descent, parameters, starts)
         else:
             optimizer = (self.optimizer or torch.optim.SGD)(parameters, **self._arguments())
             optimizer.state.update({parameters[int(at)]: own for at, own in context.state.items()})
-            step = self._optimize(optimizer, parameters)
+            step = self._optimize(optimizer, parameters, starts)
         total, seen = 0.0, 0
         for inputs, targets in batches:
             loss = step(lambda: context.loss(context.forward(model, inputs), targets))  # noqa: B023 (called at once)
@@ -83,7 +83,7 @@ class LocalSGD(Scheduled):
         given = {name: getattr(self, name) for name in {"momentum", "weight_decay"} & self.model_fields_set}
         return {"lr": rate_in(self.lr, 1), **given, **self.options}
 
-    def _optimize(self, optimizer: Any, parameters: list[Tensor]) -> Step:
+    def _optimize(self, optimizer: Any, parameters: list[Tensor], starts: dict[int, Tensor]) -> Step:
         def step(compute_loss: Callable[[], Tensor]) -> Tensor:
             losses = []
 
@@ -93,7 +93,12 @@ class LocalSGD(Scheduled):
                 losses[-1].backward()
                 if self.max_grad_norm:
                     nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
-                return losses[-1]
+                if not starts:
+                    return losses[-1]
+                reached = (at for at in starts if parameters[at].grad is not None)
+                penalty = self._proximal / 2 * sum((parameters[at] - starts[at]).abs().square().sum() for at in reached)
+                torch.autograd.backward(penalty)  # type: ignore[arg-type]
+                return losses[-1] + penalty
 
             optimizer.step(closure)
             for group in optimizer.param_groups:
@@ -103,7 +108,7 @@ class LocalSGD(Scheduled):
         return step
 
 
-def _descend(descent: Descent, parameters: list[Tensor]) -> Step:
+def _descend(descent: Descent, parameters: list[Tensor], starts: dict[int, Tensor]) -> Step:
     velocities: list[Tensor | None] = [None] * len(parameters)
 
     def step(compute_loss: Callable[[], Tensor]) -> Tensor:
@@ -115,7 +120,7 @@ def _descend(descent: Descent, parameters: list[Tensor]) -> Step:
                 factor = descent.clip_factor(nn.utils.get_total_norm(gradients.values()))
                 gradients = {at: gradient * factor for at, gradient in gradients.items()}
             for at, gradient in gradients.items():
-                velocities[at] = descent.step(parameters[at], gradient, velocities[at])
+                velocities[at] = descent.step(parameters[at], gradient, velocities[at], starts.get(at))
         return loss
 
     return step

@@ -81,9 +81,9 @@ def from_table(table: Table, folder: Path, name: str) -> ExperimentFile:
     with _located(name):
         for key in sorted(table.keys() - _KEYS):
             raise SettingsError(f"There is no key {key!r}. {suggest(key, _KEYS)}")
-        for key in ("data", "model", "client"):
+        for key in ("data", "task" if "task" in table else "model", "client"):
             if key not in table:
-                raise SettingsError(f"It needs a [{key}] table.")
+                raise SettingsError(f"It needs a [{key}] table{', or a [task]' * (key == 'model')}.")
         head = _Head(**{key: table[key] for key in _Head.model_fields if key in table})
     built: dict[str, Any] = {key: value for key, value in table.items() if key not in _Head.model_fields}
     for key in [key for key in built if key in PARTS or key in _RECORDS]:
@@ -91,8 +91,10 @@ def from_table(table: Table, folder: Path, name: str) -> ExperimentFile:
             if key in _RECORDS and not isinstance(built[key], dict):
                 raise SettingsError(f"It should be a table, but is {built[key]!r}.")
             built[key] = PARTS[key].build(built[key]) if key in PARTS else _RECORDS[key](**built[key])
+    if task := built.get("task"):
+        built["task"] = task.replace(**{key: folder / own.expanduser() for key, own in task if isinstance(own, Path)})
     with _located(f"{name}, [data]"):  # last, since it is slow
-        built |= built["data"].load(folder, head.seed)
+        built |= built["data"].load(folder, head.seed, for_task=bool(task))
     resources, faults = built.pop("resources", Resources()), built.pop("faults", Faults())
     with _located(name):
         experiment = Experiment(**built, seed=head.seed, weights=head.weights and folder / head.weights.expanduser())

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from covey import aggregate, attack, client, compress, data, models, optim, sample, schedule
+from covey import aggregate, attack, client, compress, data, models, optim, privacy, sample, schedule, tasks
 from covey.core import (
     Aggregator,
     Architecture,
@@ -16,6 +16,7 @@ from covey.core import (
     ClientRule,
     Compressor,
     Part,
+    Privacy,
     RateSchedule,
     Sampler,
     ServerOptimizer,
@@ -82,6 +83,7 @@ def _model(function: Any, settings: dict[str, Any]) -> Any:
 PREAGGREGATORS = Family(aggregate, aggregate.Preaggregator)
 SCHEDULES = Family(schedule, RateSchedule)
 PARTS = {
+    "task": Family(tasks, tasks.Task),
     "model": Family(models, Architecture, _model),
     "sampler": Family(sample, Sampler),
     "client": Family(client, ClientRule, functools.partial(_custom, client.Custom, 3), {"lr": SCHEDULES}),
@@ -90,6 +92,7 @@ PARTS = {
         aggregate, Aggregator, functools.partial(_custom, aggregate.Custom, 1), {"before": PREAGGREGATORS}
     ),
     "attack": Family(attack, Attack, functools.partial(_custom, attack.Custom, 1)),
+    "privacy": Family(privacy, Privacy),
     "server": Family(optim, ServerOptimizer, nested={"lr": SCHEDULES}),
 }
 PARTITIONERS = Family(data, data.Partitioner)

@@ -12,7 +12,7 @@ from pydantic import Field
 from covey import data
 from covey.config.kinds import PARTITIONERS
 from covey.core import Key, Record
-from covey.core.part import Function, Positive
+from covey.core.part import Count, Function, Positive
 from covey.core.randomness import forked_globals
 from covey.core.references import bind, resolve, users_traceback
 from covey.core.types import Split
@@ -52,9 +52,13 @@ class Data(Reading, data.Supervised):
     test: Positive | None = None
     """These two hold out part of the training data: a fraction, or a count of examples that have no clients yet."""
     hold_out: Literal["examples", "clients"] = "examples"
+    max_examples: Count | None = None
+    """Each client trains on no more than its first so many."""
 
-    def load(self, folder: Path, seed: int) -> dict[str, Any]:
-        """The experiment's arguments `data`, `validation` and `test`."""
+    def load(self, folder: Path, seed: int, *, for_task: bool = False) -> dict[str, Any]:
+        """The experiment's arguments `data`, `validation` and `test`. A task takes the columns as they are."""
+        if for_task and self.augment:
+            raise SettingsError("A task does its own augmenting. Leave out augment.")
         how = None if self.partition is None else PARTITIONERS.build(self.partition)
         splits = self._splits(folder, seed)
         for name, amount in (("test", self.test), ("validation", self.validation)):
@@ -71,11 +75,16 @@ class Data(Reading, data.Supervised):
             if own is not None
         }
         has_columns = has_clients and isinstance(next(splits["train"].pooled(1, shuffle=False), None), dict)
-        if self.map or not has_columns:
-            self._refuse(data.Supervised, "data that has no named columns, or has a map", but="label" * has_columns)
-        encode = self._supervised().fit(splits["train"]) if has_columns and not self.map else None
+        encode = None
+        if self.map or for_task or not has_columns:
+            what = "a task's data" if for_task else "data that has no named columns, or has a map"
+            self._refuse(data.Supervised, what, but="label" * has_columns)
+        else:
+            encode = self._supervised().fit(splits["train"])
         if how:
             splits["train"] = data.partition(splits["train"], how, labels=self.label if has_columns else None)
+        if self.max_examples:
+            splits["train"] = splits["train"].head(self.max_examples)
         if self.map:
             splits = {name: as_federated(own).map(self.map) for name, own in splits.items()}
         splits = {name: encode(own) if encode else own for name, own in splits.items()}

@@ -2,14 +2,16 @@
 
 from covey.core.attack import Attack, Collusion, PoisonContext, View
 from covey.core.client import ClientContext, ClientRule, Descent, Outcome, Schedule
-from covey.core.compressor import CodecContext, Compressor, Malformed, Payload, Schema
+from covey.core.compressor import CodecContext, Compressor, Malformed, Payload
 from covey.core.layout import Layout, Role, Slot, Weights
 from covey.core.matrix import Matrix
+from covey.core.metric import PooledMetric
 from covey.core.part import Part, Record
+from covey.core.privacy import Privacy
 from covey.core.randomness import Key
 from covey.core.rate import RateSchedule
 from covey.core.server import Aggregator, Architecture, Sampler, ServerContext, ServerOptimizer, Skip, Trusted
-from covey.core.types import Batch, ClientId, State
+from covey.core.types import Batch, ClientId, Schema, State
 from covey.core.update import BUFFERS, DELTA, Sum, Update
 
 __all__ = [
@@ -34,6 +36,8 @@ __all__ = [
     "Part",
     "Payload",
     "PoisonContext",
+    "PooledMetric",
+    "Privacy",
     "RateSchedule",
     "Record",
     "Role",

@@ -1,6 +1,6 @@
 """A compressor fitted to one model and seed: the way from a client's update to what the aggregator sees."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -9,8 +9,8 @@ from covey.core.compressor import CodecContext, Compressor, Malformed, payload_b
 from covey.core.layout import Layout, Role
 from covey.core.randomness import Key
 from covey.core.references import name_of
-from covey.core.types import ClientId, State
-from covey.core.update import BUFFERS, DELTA, Update, as_update, fault, is_finite
+from covey.core.types import ClientId, Schema, State
+from covey.core.update import BUFFERS, DELTA, Update, as_update, fault, is_finite, schema_of
 from covey.errors import SettingsError
 
 
@@ -19,11 +19,13 @@ class Channel:
     compressor: Compressor
     layout: Layout
     key: Key
+    extras: Schema = field(default_factory=dict)
+    """What other parts send. Like the buffers, it passes as it is."""
 
     def __post_init__(self) -> None:
         self.compressor.check(self.size)
-        if BUFFERS in self.compressor.payload_schema(self.size, self.dtype):
-            raise SettingsError(f"The name {BUFFERS!r} is taken. Rename it in {name_of(self.compressor)}'s payload.")
+        for name in {BUFFERS, *self.extras} & self.compressor.payload_schema(self.size, self.dtype).keys():
+            raise SettingsError(f"The name {name!r} is taken. Rename it in {name_of(self.compressor)}'s payload.")
 
     @property
     def size(self) -> int:
@@ -48,7 +50,7 @@ class Channel:
         if why := fault(update):
             return replace(update, tensors={}, flaw=why), {}
         payload, state = self.compressor.encode(update.tensors[DELTA], state, self._context(round, update.clients[0]))
-        encoded = replace(update, tensors={**payload, BUFFERS: update.tensors[BUFFERS]})
+        encoded = replace(update, tensors={**payload, **self._passing(update)})
         if not self._fits(encoded):
             raise SettingsError(f"{name_of(self.compressor)} made a payload that its own schema does not describe.")
         return encoded, state
@@ -59,17 +61,22 @@ class Channel:
         try:
             if not self._fits(update):
                 raise Malformed
-            payload = {name: tensor for name, tensor in update.tensors.items() if name != BUFFERS}
+            payload = {name: tensor for name, tensor in update.tensors.items() if name not in (BUFFERS, *self.extras)}
             vector = self.compressor.decode(payload, self._context(round, update.clients[0]))
         except Malformed:
             return replace(update, tensors={}, flaw="malformed payload")
         like = self.like_decoded(update.tensors[BUFFERS].new_empty((), dtype=self.dtype).expand(self.size))
         vector = as_update(vector, like, f"{name_of(self.compressor)}.decode")
-        return replace(update, tensors={DELTA: vector, BUFFERS: update.tensors[BUFFERS]})
+        return replace(update, tensors={DELTA: vector, **self._passing(update)})
 
     def carry(self, forged: Tensor, round: int, client: ClientId) -> Tensor:
         """An attacker can send only what the codec can express."""
         return self.compressor.nearest(forged, self._context(round, client)) if is_finite(forged) else forged
+
+    def embed(self, vector: Tensor, round: int) -> Tensor:
+        """What the aggregator sees of this vector under a linear codec."""
+        context = self._context(round)
+        return self.compressor.decode(self.compressor.encode(vector, {}, context)[0], context)
 
     def recover(self, aggregate: Tensor, state: State, round: int) -> tuple[Tensor, State]:
         return self.compressor.recover(aggregate, state, self._context(round))
@@ -77,11 +84,13 @@ class Channel:
     @property
     def _schema(self) -> dict[str, tuple[int, torch.dtype]]:
         buffers = self.layout.size(Role.AVERAGED), self.layout.dtype(Role.AVERAGED)
-        return {**self.compressor.payload_schema(self.size, self.dtype), BUFFERS: buffers}
+        return {**self.compressor.payload_schema(self.size, self.dtype), BUFFERS: buffers, **self.extras}
+
+    def _passing(self, update: Update) -> dict[str, Tensor]:
+        return {name: update.tensors[name] for name in (BUFFERS, *self.extras)}
 
     def _fits(self, update: Update) -> bool:
-        found = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in update.tensors.items()}
-        return found == {name: ((length,), dtype) for name, (length, dtype) in self._schema.items()}
+        return schema_of(update.tensors) == self._schema
 
     def _context(self, round: int, *client: ClientId) -> CodecContext:
         return CodecContext(self.size, self.dtype, self.key, self.key.fold(round, *client))

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from covey.core.layout import Layout
-from covey.core.part import Fraction, Part
+from covey.core.part import Fraction
 from covey.core.randomness import Key
 from covey.core.rate import RateSchedule
-from covey.core.types import Batch, ClientId, Loss, State
+from covey.core.server import ServerContext, Stateful
+from covey.core.types import Batch, ClientId, Loss, Schema, State
+from covey.core.update import Sum
 from covey.errors import SettingsError
 
 
@@ -37,24 +39,30 @@ class Schedule:
 
 @dataclass(frozen=True, slots=True)
 class Descent:
-    """SGD as `torch.optim.SGD` defines it: v <- momentum * v + g + weight_decay * x, then x <- x - lr * v."""
+    """SGD as `torch.optim.SGD` defines it: v <- momentum * v + g + weight_decay * x, then x <- x - lr * v.
+
+    `proximal` times the way from the round's start is added to g.
+    """
 
     lr: float
     momentum: float = 0.0
     weight_decay: float = 0.0
     max_grad_norm: float | None = None
+    proximal: float = 0.0
 
     @property
     def is_plain(self) -> bool:
-        return not (self.momentum or self.weight_decay or self.max_grad_norm)
+        return not (self.momentum or self.weight_decay or self.max_grad_norm or self.proximal)
 
     def clip_factor(self, norm: Tensor) -> Tensor:
         """What `torch.nn.utils.clip_grad_norm_` multiplies a gradient of this norm by."""
         assert self.max_grad_norm
         return (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
 
-    def step(self, parameter: Tensor, gradient: Tensor, velocity: Tensor | None) -> Tensor | None:
+    def step(self, parameter: Tensor, gradient: Tensor, velocity: Tensor | None, start: Tensor | None) -> Tensor | None:
         """Move `parameter` in place by an already clipped gradient, and return the new velocity."""
+        if self.proximal and start is not None:
+            gradient = gradient.add(parameter - start, alpha=self.proximal)
         if self.weight_decay:
             gradient = gradient.add(parameter, alpha=self.weight_decay)
         if self.momentum:
@@ -78,8 +86,11 @@ class ClientContext:
     """`forward(model, inputs)` calls the model, unpacking a dict or tuple if its signature asks for that."""
     parameters: Sequence[Tensor]
     """All that is to be trained: the layout's trained slots in order, then the local parameters."""
+    layout: Layout
     state: State = field(default_factory=dict)
     """What the rule kept in this client's last round that counted."""
+    broadcast: State = field(default_factory=dict)
+    """The state of the rule's server half. Never change it in place."""
 
     @cached_property
     def generator(self) -> torch.Generator:
@@ -94,10 +105,18 @@ class Outcome:
     """What to send, one entry per parameter. Without it the client sends `x - x_local`."""
     state: State = field(default_factory=dict)
     """What to keep for this client's next round."""
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    """What to send to the rule's server half."""
 
 
-class ClientRule(Part):
-    """Turns the shared model and one client's batches into a pseudo-gradient."""
+class ClientRule(Stateful):
+    """Turns the shared model and one client's batches into a pseudo-gradient.
+
+    It may have a server half: `init` gives its state, each client is sent that, and `after_round` moves it on.
+    """
+
+    client_vectors: ClassVar[int] = 0
+    """How many vectors of the model's size a client keeps."""
 
     uses_loss: ClassVar[bool] = True
     """Whether it passes batches through the model and the experiment's loss, so that they can be tried beforehand."""
@@ -118,6 +137,14 @@ class ClientRule(Part):
     def descent(self) -> Descent | None:
         """The SGD that `train` amounts to, if it does. The stacked engine runs this in its place."""
         return None
+
+    def extras(self, size: int, dtype: torch.dtype) -> Schema:
+        """What each outcome sends beside an update of this size and type. No codec touches it."""
+        return {}
+
+    def after_round(self, total: Sum, state: State, context: ServerContext) -> State:
+        """The server half's next state. `total` has the weighted sums of the accepted updates' extras."""
+        return state
 
     def in_round(self, round: int) -> Self:
         """The rule with its `lr` as a number, if that is a schedule."""

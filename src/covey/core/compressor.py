@@ -10,13 +10,10 @@ from torch import Tensor
 
 from covey.core.randomness import Key
 from covey.core.server import Stateful
-from covey.core.types import State
+from covey.core.types import Schema, State
 
 Payload: TypeAlias = Mapping[str, Tensor]
 """Flat tensors, whose bytes are all that is sent of an update."""
-
-Schema: TypeAlias = Mapping[str, tuple[int, torch.dtype]]
-"""The length and type of each."""
 
 
 class Malformed(Exception):

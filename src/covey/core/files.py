@@ -14,11 +14,12 @@ PARTIAL = ".partial"
 _locked_here: set[Path] = set()  # lockf does not keep a process out of its own lock
 
 
-def replace_whole(path: Path, content: bytes) -> None:
-    """Commit by renaming one file, once its bytes are on the disk."""
+def replace_whole(path: Path, content: bytes, *, private: bool = False) -> None:
+    """Commit by renaming one file, once its bytes are on the disk. Only its owner can ever read a private one."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

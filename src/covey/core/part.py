@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from torch import Tensor, nn
 
-from covey.core.references import name_of, resolve
+from covey.core.references import name_of, resolve, torch_optimizer
 from covey.core.tree import checksum
 from covey.errors import SettingsError, suggest
 
@@ -30,6 +30,10 @@ def _resolved(value: Any) -> Any:
     return resolve(value) if isinstance(value, str) else value
 
 
+def _optimizer(value: Any) -> Any:
+    return torch_optimizer(value) if isinstance(value, str) and ":" not in value else _resolved(value)
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Real = Annotated[float, BeforeValidator(_number)]
@@ -37,6 +41,7 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Function = Annotated[Callable[..., Any], BeforeValidator(_resolved)]
+Optimizer = Annotated[Callable[..., Any], BeforeValidator(_optimizer)]
 OneOrSeveral = BeforeValidator(_one_or_several)
 
 
@@ -83,7 +88,8 @@ def describe(value: Any, *, defaults: bool = True) -> Any:
     within = functools.partial(describe, defaults=defaults)
     if isinstance(value, Record):
         fields = type(value).model_fields
-        settings = {name: within(own) for name, own in value if defaults or within(own) != within(fields[name].default)}
+        shown = {name: within(own) for name, own in value if not fields[name].exclude}
+        settings = {name: own for name, own in shown.items() if defaults or own != within(fields[name].default)}
         return {"kind": value.kind or name_of(value), **settings} if isinstance(value, Part) else settings
     if isinstance(value, functools.partial):
         return {"function": within(value.func), "arguments": within(value.args), **within(value.keywords)}

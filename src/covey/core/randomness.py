@@ -4,17 +4,21 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, slots=True)
 class Key:
-    """A position in a tree of independent random streams: `Key(seed).fold("shuffle", round, client)`."""
+    """A position in a tree of independent random streams: `Key(seed).fold("shuffle", round, client)`.
 
-    value: int
+    If its value is a secret, then so are the keys that are folded from it, and their `uniforms`.
+    """
+
+    value: int = field(repr=False)
 
     def fold(self, *labels: int | str) -> "Key":
         path = repr((self.value, *(str(label) if isinstance(label, str) else int(label) for label in labels)))
@@ -23,6 +27,11 @@ class Key:
     def uniform(self) -> float:
         """One draw from [0, 1), of a key that has been folded."""
         return (self.value % 2**53) / 2**53
+
+    def uniforms(self, count: int) -> NDArray[np.float64]:
+        """Draws from (0, 1) out of SHAKE-256, so that none tells anything of the key or of the others."""
+        words = np.frombuffer(hashlib.shake_256(str(self.value).encode()).digest(8 * count), "<u8")
+        return np.asarray(((words >> 12) + 0.5) / 2**52)
 
     def rng(self) -> np.random.Generator:
         return np.random.Generator(np.random.PCG64(self.value))

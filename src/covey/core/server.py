@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
+import torch
 from torch import Tensor, nn
 
 from covey.core.layout import Layout
@@ -13,7 +14,7 @@ from covey.core.part import Fraction, Part
 from covey.core.randomness import Key
 from covey.core.rate import rate_in
 from covey.core.rows import Room
-from covey.core.types import State
+from covey.core.types import State, Weighting
 from covey.core.update import BUFFERS, DELTA, Sum, Update
 
 
@@ -47,6 +48,8 @@ class ServerContext:
     """How many updates screening has rejected so far. An empty client sends none."""
     trusted: Trusted | None = None
     room: Room = field(default_factory=Room)
+    population_weight: float = 1.0
+    """What the updates of all clients would weigh together."""
 
 
 class Stateful(Part):
@@ -73,6 +76,11 @@ class Sampler(Part):
     def cohort_size(self, population: int) -> int:
         """The usual number of clients in a round. Raises `SettingsError` if the population cannot supply it."""
 
+    @property
+    def independent_rate(self) -> float | None:
+        """Each client's chance, if that is drawn for each by itself from `key.uniforms`. Privacy needs it."""
+        return None
+
 
 class Aggregator(Stateful):
     """Reduces a stream of screened updates to a sum and its weight."""
@@ -81,6 +89,11 @@ class Aggregator(Stateful):
     def linear(self) -> bool:
         """Whether the result depends only on the weighted sum, so that a block may add up its clients first."""
         return False
+
+    @property
+    def weighs_by(self) -> Weighting:
+        """What a client gives as its update's weight."""
+        return "examples"
 
     @abstractmethod
     def aggregate(self, updates: Iterable[Update], state: State, context: ServerContext) -> tuple[Sum, State]:
@@ -107,6 +120,11 @@ class ServerOptimizer(Stateful):
     def rate(self, round: int) -> float:
         """The learning rate in that round, by which Zeno tries an update. By default it is the setting `lr`."""
         return rate_in(getattr(self, "lr", 1.0), round)
+
+    @property
+    def remembers(self) -> bool:
+        """Whether a step depends on earlier gradients."""
+        return bool(self.init(torch.zeros(1)))
 
 
 class Architecture(Part):

@@ -1,8 +1,9 @@
 """Names for the plain values that pass between layers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
+import torch
 from torch import Tensor
 
 ClientId: TypeAlias = int | str
@@ -13,6 +14,11 @@ Batch: TypeAlias = Any
 
 State: TypeAlias = dict[str, Any]
 """A nested dict of tensors. Parts take it and return a new one, so a checkpoint sees all of it."""
+
+Schema: TypeAlias = Mapping[str, tuple[int, torch.dtype]]
+"""The length and type of each of some flat tensors."""
+
+Weighting: TypeAlias = Literal["examples", "tokens", "uniform"]
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 Metric: TypeAlias = Callable[[Any, Any], Any]

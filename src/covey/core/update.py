@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covey.core.tally import Tally
 from covey.core.tree import outline, to_device
-from covey.core.types import ClientId
+from covey.core.types import ClientId, Schema
 from covey.errors import SettingsError
 
 DELTA = "delta"
@@ -47,6 +47,11 @@ class Update:
     def nbytes(self) -> int:
         """What these clients would upload, each on its own."""
         return len(self.clients) * sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+def schema_of(tensors: Mapping[str, Tensor]) -> Schema:
+    """A tensor that is not flat has no length that any schema gives."""
+    return {name: (len(tensor) if tensor.ndim == 1 else -1, tensor.dtype) for name, tensor in tensors.items()}
 
 
 def is_finite(vector: Tensor, scale: float = 1.0) -> bool:

@@ -34,6 +34,10 @@ class Entry:
     def fetch_all(self) -> list[Path]:
         return [self.fetch(name) for name in self.files]
 
+    def has(self, name: str) -> bool:
+        """Whether the file is on this machine already."""
+        return (self.folder / Path(name).name).exists() or bool(self._elsewhere(name))
+
     def fetch(self, name: str) -> Path:
         target = self.folder / Path(name).name
         if found := self._elsewhere(name):

@@ -38,6 +38,7 @@ class Columnar(FederatedData):
     format: str
     _names: list[str] | None = None
     _image_size: tuple[int, int] | None = None
+    _origin: Path | str | None = None
 
     @abstractmethod
     def _span(self, client: ClientId) -> range: ...
@@ -52,6 +53,10 @@ class Columnar(FederatedData):
 
     @abstractmethod
     def _row_bytes(self) -> float: ...
+
+    @property
+    def origin(self) -> Path | str | None:
+        return self._origin
 
     @property
     def columns(self) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -45,6 +46,11 @@ class FederatedData(ABC):
     def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
         """A new batch of these rows of the client. `key` is for any randomness in preparing them."""
 
+    @property
+    def origin(self) -> Path | str | None:
+        """The path or the dataset's name that it was opened by, if any."""
+        return None
+
     @cached_property
     def sizes(self) -> Rows:
         """Every client's size, in the order of `client_ids`."""
@@ -71,6 +77,12 @@ class FederatedData(ABC):
         from covey.data.views import Subset
 
         return Subset(self, clients)
+
+    def head(self, examples: int) -> "FederatedData":
+        """Only the first so many examples of each client."""
+        from covey.data.capped import Capped
+
+        return Capped(self, examples)
 
     def map(self, function: Callable[..., Batch]) -> "FederatedData":
         """Pass each batch through `function`. If it has a parameter `generator`, it gets a keyed `torch.Generator`."""

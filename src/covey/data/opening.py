@@ -24,6 +24,7 @@ class Dataset:
     def __init__(self, source: Any, **options: Any) -> None:
         self._name, self._reading = "The dataset" if is_hugging_face(source) else str(source), Reading(**options)
         self._usual: Mapping[str, str] = {}
+        self._origin: Path | str | None = None
         with _explained():
             self._splits = self._recognize(source)
 
@@ -45,7 +46,7 @@ class Dataset:
                 f"{self._name} has no split {split or 'train'!r}. Choose from: {', '.join(self._splits)}."
             )
         with _explained():
-            data = self._splits[name]()
+            data = self._splits[name]()._with(_origin=self._origin)
         if self._reading.image_size and not any("encoded" in kind for kind in data.columns.values()):
             raise SettingsError(f"image_size resizes encoded images, and {self._name} has none. Leave it out.")
         return data.resized(self._reading.image_size) if self._reading.image_size else data
@@ -60,13 +61,14 @@ class Dataset:
         if not isinstance(source, str | os.PathLike):
             raise DataError(f"data.open takes a path, a name or a Hugging Face dataset, not a {type(source).__name__}.")
         if source in CATALOG:
-            self._usual = CATALOG[source].usual_splits
+            self._usual, self._origin = CATALOG[source].usual_splits, str(source)
             return recognize(CATALOG[source].locate(), self._reading)
         path = Path(source).expanduser()
         if str(source).replace("-", "").isalnum() and not path.exists():
             raise DataError(
                 f"There is no file, folder or named dataset {str(source)!r}. {suggest(str(source), CATALOG)}"
             )
+        self._origin = path.absolute()
         return recognize(path.resolve(), self._reading)
 
 

@@ -2,10 +2,12 @@
 
 import copy
 import inspect
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import compress
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -26,6 +28,10 @@ class View(FederatedData):
     @property
     def client_ids(self) -> Sequence[ClientId]:
         return self._source.client_ids
+
+    @property
+    def origin(self) -> Path | str | None:
+        return self._source.origin
 
     def size(self, client: ClientId) -> int:
         return self._source.size(client)
@@ -61,7 +67,29 @@ class View(FederatedData):
         return view
 
 
-class Subset(View):
+class Shifted(View):
+    """Each client's rows are a stretch of the source's."""
+
+    @cached_property
+    @abstractmethod
+    def _shifts(self) -> Rows:
+        """From each client's rows here to its rows in the source."""
+
+    def _in_source(self, rows: Rows) -> Rows:
+        shifts: Rows = self._shifts[self._ends.searchsorted(rows, "right")]
+        return rows + shifts
+
+    def _grain(self) -> Grain:
+        return self._source._grain()
+
+    def _take(self, rows: Rows, key: Key) -> Batch:
+        return self._source._take(self._in_source(rows), key)
+
+    def _load(self, rows: Rows, order: Rows) -> Loaded:
+        return self._source._load(self._in_source(rows), order)
+
+
+class Subset(Shifted):
     def __init__(self, source: FederatedData, clients: Iterable[ClientId]) -> None:
         super().__init__(source)
         self._ids = tuple(map(plain_id, clients))
@@ -89,22 +117,8 @@ class Subset(View):
 
     @cached_property
     def _shifts(self) -> Rows:
-        """From each client's rows here to its rows in the source."""
         ends: Rows = np.array([self._source._span(client).stop for client in self._ids])
         return ends - self._ends
-
-    def _in_source(self, rows: Rows) -> Rows:
-        shifts: Rows = self._shifts[self._ends.searchsorted(rows, "right")]
-        return rows + shifts
-
-    def _grain(self) -> Grain:
-        return self._source._grain()
-
-    def _take(self, rows: Rows, key: Key) -> Batch:
-        return self._source._take(self._in_source(rows), key)
-
-    def _load(self, rows: Rows, order: Rows) -> Loaded:
-        return self._source._load(self._in_source(rows), order)
 
 
 class Mapped(View):

@@ -59,12 +59,12 @@ class Blueprint:
     """The frozen tensors, and the values from which each client's local ones start."""
 
     @torch.no_grad()
-    def build(self, weights: Weights | None = None) -> nn.Module:
+    def build(self, weights: Weights | None = None, local: Mapping[str, Tensor] | None = None) -> nn.Module:
         """A new module. Building one anew, unlike copying, keeps hooks and closures pointing at its own layers."""
         with torch.enable_grad():
             module = self.factory()
         for slot in self.layout[Role.FROZEN] + self.layout[Role.LOCAL]:
-            slot.of(module).copy_(self.fixed[slot.name])
+            slot.of(module).copy_((local if local and slot.role is Role.LOCAL else self.fixed)[slot.name])
         for slot in self.layout[Role.FROZEN]:
             slot.of(module).requires_grad_(False)
         if weights is not None:
@@ -76,11 +76,11 @@ def draft(
     model: Callable[[], Any],
     key: Key,
     inputs: Any,
-    saved: Mapping[str, Tensor] | None = None,
+    initialize: Callable[[nn.Module], None],
     local: Sequence[str] = (),
     frozen: Sequence[str] = (),
 ) -> tuple[Blueprint, Weights]:
-    """The blueprint of `model`, and its initial weights: its own under `key`, or those in `saved`."""
+    """The blueprint of `model`, and its initial weights: its own under `key`, as `initialize` then leaves them."""
     function = (lambda: model) if isinstance(model, nn.Module) else model
     factory = _Factory(function, key, inputs)
     with forked_globals(key):
@@ -90,21 +90,8 @@ def draft(
         factory = _Factory(function, key, inputs, reuses_tensors=True)
     del first, second
     module = factory()
-    if saved is not None:
-        load_weights(module, saved)
+    with forked_globals(key.fold("initialize")):
+        initialize(module)
     layout = Layout(module, local, frozen)
     fixed = {slot.name: slot.of(module).detach() for slot in layout[Role.FROZEN] + layout[Role.LOCAL]}
     return Blueprint(factory, layout, fixed), layout.read(module)
-
-
-def load_weights(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """`load_state_dict`, except that tied weights may be stored under just one of their names."""
-    own = module.state_dict(keep_vars=True)
-    by_tensor = {id(own[name]): tensor for name, tensor in saved.items() if name in own}
-    aliases = {name: by_tensor[id(tensor)] for name, tensor in own.items() if id(tensor) in by_tensor}
-    extra_state = {name: value for name, value in own.items() if not isinstance(value, Tensor)}
-    try:
-        module.load_state_dict({**extra_state, **aliases, **saved})
-    except RuntimeError as error:
-        problems = " ".join(str(error).split("\n\t")[1:4])
-        raise SettingsError(f"The saved weights are of another model. {problems[:600]}") from None

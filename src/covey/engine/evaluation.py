@@ -2,9 +2,9 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Annotated, Any
 
@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import ClientId, Key, Record, Weights
+from covey.core import Batch, ClientId, Key, PooledMetric, Record, State, Weights
 from covey.core.part import Count, OneOrSeveral
 from covey.core.tally import Tally
-from covey.core.tree import outline
+from covey.core.tree import count_rows, leaves, map_leaves, outline
 from covey.core.types import Metric, Split
 from covey.data import FederatedData
 from covey.data.examples import Rows
@@ -27,6 +27,10 @@ from covey.errors import SettingsError, listed
 
 _SHARD_EXAMPLES = 1024
 _PERCENTILES = (10, 50, 90)
+_OWN = "personalized"
+"""The share of the examples that were evaluated with their client's own local tensors."""
+
+_Owned = tuple[list[ClientId], Batch]
 
 
 class Evaluation(Record):
@@ -42,6 +46,8 @@ class Evaluation(Record):
     """By default, those of validation and test that the experiment has."""
     per_client: bool = False
     """Also report `<split>_<metric>_client_mean`, `_p10`, `_p50` and `_p90`, in which every client counts the same."""
+    personalized: bool = True
+    """Whether a client's examples are evaluated with the local tensors that it has trained, if it has."""
 
     def is_due(self, round: int) -> bool:
         return round % self.every == 0 or round in self.at
@@ -57,12 +63,22 @@ class Shard:
     split: Split
     batch_size: int
     spans: list[tuple[ClientId, Rows]]
+    by_client: bool
+    """Whether no two clients may share a batch."""
+    local: Mapping[ClientId, State] | None = None
+    """In a personalised evaluation, the local tensors of those who have any."""
 
     def __str__(self) -> str:
         return f"evaluating {self.split} data of {listed('client', [client for client, _ in self.spans])}"
 
 
-def shards(split: Split, data: FederatedData, evaluation: Evaluation, key: Key) -> Iterator[Shard]:
+def shards(
+    split: Split,
+    data: FederatedData,
+    evaluation: Evaluation,
+    key: Key,
+    local: Callable[[ClientId], State | None] | None,
+) -> Iterator[Shard]:
     batch_size = evaluation.batch_size
     length = batch_size * max(1, _SHARD_EXAMPLES // batch_size)
     ends = data._ends
@@ -73,30 +89,82 @@ def shards(split: Split, data: FederatedData, evaluation: Evaluation, key: Key) 
         pooled = np.arange(start, min(start + length, count)) if chosen is None else chosen[start : start + length]
         positions, firsts = np.unique(ends.searchsorted(pooled, side="right"), return_index=True)
         groups = zip(positions.tolist(), np.split(pooled, firsts[1:]), strict=True)
-        yield Shard(
-            split, batch_size, [(data.client_ids[at], rows - (ends[at] - data.sizes[at])) for at, rows in groups]
-        )
+        spans = [(data.client_ids[at], rows - (ends[at] - data.sizes[at])) for at, rows in groups]
+        tensors = {client: own for client, _ in spans if (own := local(client))} if local else None
+        yield Shard(split, batch_size, spans, evaluation.per_client or bool(local), tensors)
+
+
+@dataclass(slots=True)
+class Scores:
+    tallies: dict[ClientId, Tally] = field(default_factory=dict)
+    """Where clients' examples shared a batch, they are all under the first client."""
+    counts: dict[str, Tensor] = field(default_factory=dict)
+    """Those of the pooled metrics."""
+
+    def count(self, name: str, counts: Tensor) -> None:
+        if name not in self.counts:
+            self.counts[name] = torch.zeros(counts.shape, dtype=counts.dtype)
+        self.counts[name].add_(counts.cpu())
 
 
 @torch.no_grad()
-def evaluate(job: Job, replica: Replica, objective: Objective, weights: Weights, shard: Shard) -> dict[ClientId, Tally]:
+def evaluate(job: Job, replica: Replica, objective: Objective, weights: Weights, shard: Shard) -> Scores:
     replica.reset(weights)
     replica.module.eval()
     replica.distrust()
-    tallies: dict[ClientId, Tally] = defaultdict(Tally)
+    scores, batches = Scores(), _batches(job, objective, shard)
+    for clients, (inputs, targets) in batches if shard.by_client else _filled(batches, shard.batch_size):
+        tally = scores.tallies.setdefault(clients[0], Tally())
+        if shard.local is not None:
+            replica.set_local(shard.local.get(clients[0]))
+            tally.add(_OWN, count_rows(targets) * (clients[0] in shard.local), count_rows(targets))
+        with blamed_on(clients, f"Evaluating {shard.split} data of"):
+            output = objective.forward(replica.module, inputs)
+            tally.add("loss", *objective.pooled_loss(output, targets))
+            for name, metric in job.metrics.items():
+                if isinstance(metric, PooledMetric):
+                    scores.count(name, metric.counts(output, targets))
+                else:
+                    values = metric_values(name, metric, output, targets)
+                    tally.add(name, values.sum().item(), values.numel())
+    return scores
+
+
+def _batches(job: Job, objective: Objective, shard: Shard) -> Iterator[_Owned]:
     for client, rows in shard.spans:
         key = job.key.fold("evaluation", shard.split, client, int(rows[0]))
         key.seed_globals()
-        with blamed_on(client, f"Evaluating {shard.split} data of"):
-            for start in range(0, len(rows), shard.batch_size):
-                batch = job.splits[shard.split].read(client, rows[start : start + shard.batch_size], key.fold(start))
-                inputs, targets = objective.prepare(batch)
-                output = objective.forward(replica.module, inputs)
-                tallies[client].add("loss", *objective.pooled_loss(output, targets))
-                for name, metric in job.metrics.items():
-                    values = metric_values(name, metric, output, targets)
-                    tallies[client].add(name, values.sum().item(), values.numel())
-    return dict(tallies)
+        for start in range(0, len(rows), shard.batch_size):
+            with blamed_on(client, f"Evaluating {shard.split} data of"):
+                read = job.splits[shard.split].read(client, rows[start : start + shard.batch_size], key.fold(start))
+                batch = objective.prepare(read)
+            yield [client], batch
+
+
+def _filled(batches: Iterable[_Owned], batch_size: int) -> Iterator[_Owned]:
+    """Short batches of one form, joined. A draw from many clients would otherwise go through one example at a time."""
+    held: list[_Owned] = []
+    rows, form = 0, None
+    for owned in chain(batches, [None]):
+        count = count_rows(owned[1][1]) if owned else 0
+        own_form = owned and _form(owned[1], count)
+        if held and (not own_form or own_form != form or rows + count > batch_size):
+            joined = (
+                map_leaves(lambda *pieces: torch.cat(pieces), *(own for _, own in held)) if held[1:] else held[0][1]
+            )
+            yield [client for clients, _ in held for client in clients], joined
+            held, rows = [], 0
+        held, rows, form = held + ([owned] if owned else []), rows + count, own_form
+
+
+def _form(batch: Batch, rows: int) -> str | None:
+    """The same for batches that can be joined. None unless it is tensors with one row for each example."""
+    if all(
+        isinstance(leaf, Tensor) and leaf.layout is torch.strided and leaf.shape[:1] == (rows,)
+        for leaf in leaves(batch)
+    ):
+        return repr(map_leaves(lambda leaf: (leaf.dtype, leaf.shape[1:]), batch))
+    return None
 
 
 def metric_values(name: str, metric: Metric, output: Any, targets: Any) -> Tensor:
@@ -109,12 +177,20 @@ def metric_values(name: str, metric: Metric, output: Any, targets: Any) -> Tenso
     return torch.as_tensor(returned).double()
 
 
-def summarize(split: Split, results: Iterable[Mapping[ClientId, Tally]], per_client: bool) -> dict[str, float]:
+def summarize(
+    split: Split, results: Iterable[Scores], metrics: Mapping[str, Any], per_client: bool
+) -> dict[str, float]:
     """The split's figures from its shards' results, which come in order, so a client's parts are adjacent."""
-    pooled = Tally()
+    pooled, total = Tally(), Scores()
     of_clients: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    pieces = (piece for result in results for piece in result.items())
-    for _, own_pieces in groupby(pieces, itemgetter(0)):
+
+    def pieces() -> Iterator[tuple[ClientId, Tally]]:
+        for scores in results:
+            for name, counts in scores.counts.items():
+                total.count(name, counts)
+            yield from scores.tallies.items()
+
+    for _, own_pieces in groupby(pieces(), itemgetter(0)):
         own = Tally()
         for _, piece in own_pieces:
             own.merge(piece)
@@ -122,6 +198,9 @@ def summarize(split: Split, results: Iterable[Mapping[ClientId, Tally]], per_cli
         for name, value in own.means().items() if per_client else ():
             of_clients[name].append(value)
     figures = {f"{split}_{name}": value for name, value in pooled.means().items()}
+    for name, counts in total.counts.items():
+        figures |= {f"{split}_{own}": float(value) for own, value in metrics[name].figures(counts).items()}
+    of_clients.pop(_OWN, None)
     for name, values in of_clients.items():
         spread = {f"p{percent}": np.percentile(values, percent) for percent in _PERCENTILES}
         figures |= {

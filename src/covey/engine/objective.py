@@ -76,7 +76,7 @@ class Objective:
         if isinstance(output, Tensor) and output.dtype in _HALF:
             output = output.float()
         try:
-            value = self._loss(output, targets)
+            value = self._loss(*self._classes_last(output, targets))
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             self._check_labels(output, targets)
             error.add_note(f"The loss was given the output {outline(output)} and the targets {outline(targets)}.")
@@ -98,6 +98,20 @@ class Objective:
             class_weights = getattr(self._loss, "weight", None)
             divisor = len(counted) if class_weights is None else class_weights[counted].double().sum().item()
         return value * divisor, divisor
+
+    def count_targets(self, targets: Any) -> int:
+        if not isinstance(targets, Tensor) or targets.is_floating_point():
+            raise SettingsError(
+                f"Weighting by tokens counts integer targets, but these are {outline(targets)}. Weigh by examples."
+            )
+        return int((targets != self.ignored).sum())
+
+    def _classes_last(self, output: Any, targets: Any) -> tuple[Any, Any]:
+        """A sequence model's scores are transposed for torch's losses, which would copy them to undo that."""
+        is_transposed = self.is_classifier and isinstance(output, Tensor) and output.ndim == 3 and output.stride(1) == 1
+        if is_transposed and getattr(targets, "shape", None) == output.shape[::2]:
+            return output.mT.flatten(0, 1), targets.flatten()
+        return output, targets
 
     def _cast_input(self, leaf: Any) -> Any:
         needs_cast = self._dtype and isinstance(leaf, Tensor) and leaf.dtype != self._dtype and leaf.is_floating_point()

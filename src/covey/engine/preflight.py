@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import ClientId, Key, PoisonContext, Weights
+from covey.core import ClientId, Key, PoisonContext, PooledMetric, Weights
 from covey.core.randomness import forked_globals
 from covey.core.references import users_traceback
 from covey.core.tree import leaves, outline
@@ -58,6 +58,8 @@ def preflight(
 
     def training_loss() -> float:
         output, targets, value = outputs("train", job.splits["train"])
+        if job.weighting == "tokens":
+            objective.count_targets(targets)
         with torch.enable_grad():
             reaches_outside = objective.loss(output, targets).requires_grad and not any(
                 own.requires_grad for own in leaves(output) if isinstance(own, Tensor)
@@ -91,7 +93,10 @@ def preflight(
                 )
             for name, metric in job.metrics.items():
                 with _explained(f"The metric {name!r} cannot take the model's output and the {split} targets."):
-                    metric_values(name, metric, output, targets)
+                    if isinstance(metric, PooledMetric):
+                        metric.figures(metric.counts(output, targets).to_dense().cpu())
+                    else:
+                        metric_values(name, metric, output, targets)
     return job, first_loss
 
 

@@ -45,13 +45,17 @@ class Replica:
             parameter.grad, parameter.requires_grad = None, True
         for role, vector in zip((Role.TRAINED, Role.AVERAGED), weights, strict=True):
             self.layout.assign(role, (self.tensors[slot] for slot in self.layout[role]), vector)
-        for slot in self.layout[Role.LOCAL]:
-            self.tensors[slot].copy_((local or self._fixed)[slot.name])
+        self.set_local(local)
         for slot in self.layout[Role.FROZEN]:
             tensor = self.tensors[slot]
             # A frozen backbone is too large to copy for each client, so it is copied only if it was touched.
             if not slot.is_parameter or self._versions.get(slot) != tensor._version:
                 self._versions[slot] = tensor.requires_grad_(False).copy_(self._fixed[slot.name])._version
+
+    @torch.no_grad()
+    def set_local(self, local: State | None) -> None:
+        for slot in self.layout[Role.LOCAL]:
+            self.tensors[slot].copy_((local or self._fixed)[slot.name])
 
     def distrust(self) -> None:
         """Have the next `reset` restore every frozen tensor: foreign code has run, and `.data` hides changes."""

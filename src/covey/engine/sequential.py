@@ -1,18 +1,20 @@
 """The reference engine: any module and any rule, one client after another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from covey.core import BUFFERS, DELTA, ClientContext, ClientRule, Role, State, Update, Weights
+from covey.core.references import name_of
 from covey.core.tally import Tally
 from covey.core.timing import stage
-from covey.core.tree import to_device
+from covey.core.tree import outline, to_device
+from covey.core.update import schema_of
 from covey.engine.blame import blamed_on
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
 from covey.engine.trainee import Trainee
-from covey.errors import ClientError, DataError
+from covey.errors import ClientError, DataError, SettingsError
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Sequential:
     objective: Objective
     rule: ClientRule
     skips_errors: bool = False
+    broadcast: State = field(default_factory=dict)
+    """From the rule's server half."""
 
     def train(self, trainee: Trainee, weights: Weights) -> tuple[Update, State]:
         """The client's update, and the state that it keeps. The global generators are reseeded."""
@@ -46,7 +50,9 @@ class Sequential:
             loss=self.objective.loss,
             forward=self.objective.forward,
             parameters=replica.parameters,
+            layout=layout,
             state=kept.get("rule", {}),
+            broadcast=self.broadcast,
         )
         if self.rule.descent is None:
             replica.distrust()
@@ -59,7 +65,9 @@ class Sequential:
                 delta = torch.sub(start, end, out=end)
             else:
                 delta = replica.flatten(Role.TRAINED, outcome.gradient[: len(layout[Role.TRAINED])])
-            tensors = {DELTA: delta, BUFFERS: replica.read(Role.AVERAGED)}
-        update = Update((trainee.client,), trainee.size, tensors, Tally.of(outcome.metrics, trainee.size))
+            tensors = {**outcome.extras, DELTA: delta, BUFFERS: replica.read(Role.AVERAGED)}
+        if schema_of(outcome.extras) != self.rule.extras(len(delta), delta.dtype):
+            raise SettingsError(f"{name_of(self.rule)} sent {outline(outcome.extras)}, unlike its `extras`.")
+        update = Update((trainee.client,), trainee.weight(), tensors, Tally.of(outcome.metrics, trainee.size))
         state = {"local": replica.local_state(), "rule": outcome.state}
         return update, {name: own for name, own in state.items() if own}

@@ -19,6 +19,8 @@ class Trainee:
     """The length of each batch."""
     batches: Callable[[], Iterable[Batch]]
     """The same at every call, so that a second attempt sees what the first one saw."""
+    weight: Callable[[], float]
+    """That of its update, once it has seen those batches."""
     state: State | None = None
 
 

@@ -42,7 +42,9 @@ def probe_pair(job: Job, objective: Objective) -> list[Trainee]:
         with blamed_on(client, "Reading"):
             batches = [batch for draw in draws for batch in draw.batches()]
         # A model may change its inputs in place.
-        return Trainee(client, 0, data.size(client), job.key, lengths, lambda: cloned(batches))
+        return Trainee(
+            client, 0, data.size(client), job.key, lengths, lambda: cloned(batches), partial(data.size, client)
+        )
 
     large_enough = [client for client in candidates if data.size(client) >= width]
     return [first_readable(partial(trainee, turn), [*large_enough[turn:], large_enough[0]]) for turn in (0, 1)]

@@ -16,7 +16,7 @@ from covey.engine.job import Job
 from covey.engine.objective import Objective
 from covey.engine.plan import EnginePlan
 from covey.engine.replica import Replica
-from covey.engine.worker import Block, Worker
+from covey.engine.worker import Block, Broadcast, Worker
 
 SERVER = "trusted data"
 """The id under which the server trains."""
@@ -42,7 +42,7 @@ class Trust:
 class TrustInRound:
     trust: Trust
     round: int
-    weights: Weights
+    shared: Broadcast
 
     def loss(self, batch_size: int, key: Key) -> Callable[[Tensor], float]:
         (replica, objective), data, key = self.trust.scorer, self.trust.job.population, key.fold("trusted")
@@ -52,7 +52,7 @@ class TrustInRound:
 
         @torch.no_grad()
         def at(trained: Tensor) -> float:
-            replica.reset(Weights(trained, self.weights.buffers))
+            replica.reset(Weights(trained, self.shared.weights.buffers))
             # A model may change its inputs in place, or draw even in evaluation mode. All candidates get the same.
             inputs, targets = cloned(batch)
             with forked_globals(key), blamed_on(SERVER, "Scoring on"):
@@ -61,5 +61,5 @@ class TrustInRound:
         return at
 
     def update(self, state: State) -> tuple[Tensor, State]:
-        result = self.trust.worker(self.weights, Block(self.round, {SERVER: state}))
+        result = self.trust.worker(self.shared, Block(self.round, {SERVER: state}))
         return result.updates[0].tensors[DELTA], result.states.get(SERVER, {})

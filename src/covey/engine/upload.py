@@ -1,13 +1,13 @@
 """From what a block's clients have learnt to what they send."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from covey.core import DELTA, ClientId, State, Update, Weights
 from covey.core.tree import to_device
-from covey.core.update import merged
+from covey.core.update import fault, merged
 from covey.engine.job import Job
 
 
@@ -19,6 +19,8 @@ class Upload:
     """What each client kept from its last round."""
     kept: dict[ClientId, State]
     """What each keeps from this one. It is added to."""
+    bounds: State
+    """The state of the privacy mechanism."""
 
     def of(self, updates: Iterable[Update], weights: Weights) -> list[Update]:
         updates = (self._finished(update, weights.trained) if update.tensors else update for update in updates)
@@ -35,7 +37,12 @@ class Upload:
             if (earlier := (self.earlier[client] or {}).get("momentum")) is not None:
                 delta.add_(earlier.to(delta.device), alpha=beta)
             self.kept.setdefault(client, {})["momentum"] = delta
-        return update.with_delta(delta)
+        update, privacy = update.with_delta(delta), self.job.privacy
+        return (
+            replace(update, tensors=privacy.bounded(update.tensors, self.bounds))
+            if privacy and not fault(update)
+            else update
+        )
 
     def _encoded(self, update: Update) -> Update:
         if not (self.job.channel and update.tensors):

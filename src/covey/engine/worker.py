@@ -1,9 +1,9 @@
-"""What an executor runs: it is given the weights and one task, and keeps nothing from task to task."""
+"""What an executor runs: it is given a broadcast and one task, and keeps nothing from task to task."""
 
 import platform
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,14 @@ from covey.engine.trainee import Trainee
 from covey.engine.upload import Upload
 from covey.engine.witness import Witness, differing
 from covey.errors import listed
+
+
+class Broadcast(NamedTuple):
+    """What the server sends to every client."""
+
+    weights: Weights
+    parts: Mapping[str, State]
+    """The state of the server's halves of the `client` rule and of `privacy`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,18 +78,20 @@ class Worker:
             )
         self._skips_errors = skips_errors
 
-    def __call__(self, weights: Weights, task: Block | Shard) -> Any:
+    def __call__(self, shared: Broadcast, task: Block | Shard) -> Any:
         with needing_memory(task, self._device), computing_on(self._device), forked_globals(), torch.enable_grad():
-            weights = to_device(weights, self._device)
+            shared = to_device(shared, self._device)
             if isinstance(task, Shard):
-                return evaluate(self._job, self._replica, self._objective, weights, task)
+                return evaluate(self._job, self._replica, self._objective, shared.weights, task)
             stopwatch = Stopwatch()
             with stopwatch.running("training"):
-                return self._train(weights, task, BlockResult(notes=[*self._notes], seconds=stopwatch.seconds))
+                return self._train(shared, task, BlockResult(notes=[*self._notes], seconds=stopwatch.seconds))
 
-    def _train(self, weights: Weights, block: Block, result: BlockResult) -> BlockResult:
-        job, rule = self._job, self._job.rule.in_round(block.round)
-        sequential = Sequential(self._replica, self._objective, rule, self._skips_errors)
+    def _train(self, shared: Broadcast, block: Block, result: BlockResult) -> BlockResult:
+        job, rule, weights = self._job, self._job.rule.in_round(block.round), shared.weights
+        sequential = Sequential(
+            self._replica, self._objective, rule, self._skips_errors, shared.parts.get("client", {})
+        )
         with stage("data"):
             trainees = [job.trainee(client, block.round, self._objective, own) for client, own in block.clients.items()]
         if self._plan.survey and rule.descent:
@@ -90,9 +100,8 @@ class Worker:
         else:
             updates = _one_by_one(sequential, trainees, weights, result.states)
         with stage("encoding"):
-            result.updates = Upload(job, block.round, block.clients, result.states).of(
-                staged("training", updates), weights
-            )
+            upload = Upload(job, block.round, block.clients, result.states, shared.parts.get("privacy", {}))
+            result.updates = upload.of(staged("training", updates), weights)
         return result
 
 

@@ -57,6 +57,13 @@ class Checkpoints:
             self._clients.prune(kept.values())
         self._previous = path, index
 
+    def load_clients(self) -> bool:
+        """Only set the clients' states to the newest checkpoint's, and say whether there is one. No file changes."""
+        for path in self.paths()[:1]:
+            self._clients.restore(read_state(path)["clients"])
+            return True
+        return False
+
     def load(self) -> ServerState | None:
         """The newest sound checkpoint, with the clients' states set to match. None if the run has none yet."""
         damage: dict[Path, DamagedFileError] = {}

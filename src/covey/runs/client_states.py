@@ -1,7 +1,10 @@
 """What clients keep from round to round, as immutable (client, round) versions."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +29,9 @@ class ClientStates:
     for a newcomer: under uniform sampling no client is worth more, and in a cycle an evicting cache would never hit.
     """
 
+    discard: Callable[[], object]
+    """Delete a temporary folder now."""
+
     def __init__(self, folder: Path) -> None:
         self.capacity = self.held_bytes = 0
         self._folder = folder
@@ -34,9 +40,21 @@ class ClientStates:
         self._unsynced: set[bytes] = set()
         self._held: dict[tuple[bytes, int], dict[str, Tensor]] = {}
 
+    @classmethod
+    def temporary(cls) -> "ClientStates":
+        """Its folder goes when it does, at the latest."""
+        states = cls(Path(tempfile.mkdtemp(prefix="covey-")))
+        states.discard = weakref.finalize(states, shutil.rmtree, states._folder, ignore_errors=True)
+        return states
+
+    def local(self, client: ClientId) -> State | None:
+        return (self.get(client) or {}).get("local")
+
     def get(self, client: ClientId) -> State | None:
-        round = self._versions.get(digest := _digest(client)) if self._versions else None
-        if round is None:
+        """The newest version, even if its round has yet to close."""
+        if not (self._versions or self._staged):
+            return None
+        if (round := self._staged.get(digest := _digest(client), self._versions.get(digest))) is None:
             return None
         held = self._held.get((digest, round))
         return read_state(self._path(digest, round)) if held is None else nested_copy(held)

@@ -87,22 +87,6 @@ def read_state(path: Path) -> State:
     return nested_copy(tensors)
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """A model's tensors from a safetensors file, or from the run folder that holds one."""
-    file = path / "model.safetensors" if path.is_dir() else path
-    try:
-        return safetensors.torch.load(file.read_bytes())
-    except OSError as error:
-        raise SettingsError(
-            f"Cannot read the weights in {file}: {error.strerror}. Name a run folder or a safetensors file."
-        ) from None
-    except SafetensorError:
-        raise SettingsError(
-            f"{file} is not a whole safetensors file. Covey unpickles nothing, so convert a .pt file with "
-            "safetensors.torch.save_file(torch.load(path), new_path)."
-        ) from None
-
-
 def _flattened(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     for name, value in state.items():
         path = prefix + quote(name, safe="")

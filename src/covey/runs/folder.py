@@ -16,6 +16,7 @@ from covey.errors import SettingsError, StorageError
 from covey.runs.checkpoints import Checkpoints
 from covey.runs.client_states import ClientStates
 from covey.runs.files import FORMAT_VERSION, check_version, write_whole, writing
+from covey.runs.ledger import Ledger
 
 AFRESH = "Choose another folder, or start afresh with --overwrite (overwrite=True)."
 
@@ -35,6 +36,7 @@ class RunFolder:
         self._checkpoints = self.path / "checkpoints"
         self.clients = ClientStates(self._checkpoints / "clients")
         self.checkpoints = Checkpoints(self._checkpoints, self.clients)
+        self.ledger = Ledger(self.path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -73,11 +75,15 @@ class RunFolder:
                 raise SettingsError(f"{self.path} holds {result.name}, but no {lacking} to resume from. {AFRESH}")
         return None
 
-    def clear(self) -> None:
+    def clear(self, *, keeps_ledger: bool) -> None:
         """Delete the run's own files and no others. A crash on the way leaves nothing that resumes wrongly."""
         with writing(self.path):
-            for path in (*self.checkpoints.paths(), self.model, self.metrics, self._manifest):
+            for path in (*self.checkpoints.paths(), self.model, self.metrics):
                 path.unlink(missing_ok=True)
+            if not keeps_ledger:
+                if self.ledger.is_used:  # an unused key is one that the user has put there
+                    self.ledger.discard()
+                self._manifest.unlink(missing_ok=True)
             self.clients.prune([])
 
     def write_model(self, module: nn.Module) -> None:

@@ -2,6 +2,8 @@
 
 import typer
 
+from covey.cli.paper.fedopt import fedopt
+from covey.cli.paper.fedopt_flags import EPILOG
 from covey.cli.paper.fetchsgd import fetchsgd
 from covey.cli.paper.zeno import zeno
 
@@ -9,3 +11,4 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 app.callback(help="Run a paper's experiment with its published program's flags.")(lambda: None)
 app.command()(zeno)
 app.command()(fetchsgd)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, epilog=EPILOG)(fedopt)

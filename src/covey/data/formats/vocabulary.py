@@ -9,8 +9,13 @@ from covey.errors import DataError
 
 def read_counts(path: str | os.PathLike[str]) -> dict[str, int]:
     """`stackoverflow.word_count` or `stackoverflow.tag_count`, most frequent first. Ties keep the file's order."""
+    file = Path(path).expanduser()
+    if file.name.endswith(".tar.bz2") and file.is_file():
+        from covey.data.formats.archives import extracted
+
+        file = extracted(file) / file.name.removesuffix(".tar.bz2")
     try:
-        text = Path(path).expanduser().read_text("utf-8-sig")
+        text = file.read_text("utf-8-sig")
         is_json = text.lstrip().startswith("{") and text.rstrip().endswith("}")
         pairs = (
             json.loads(text).items() if is_json else (line.rsplit(None, 1) for line in text.split("\n") if line.strip())

@@ -44,10 +44,11 @@ def one_pass(bench: Bench, weights: Weights, trainees: Sequence[Trainee]) -> Upd
         raise Unstackable("it has a backward pass of its own, which may not be linear")
 
     sizes = np.array([trainee.size for trainee in trainees], np.float64)
-    weight = float(sizes.sum())
-    gradients = losses.gradients(replica.parameters, sizes / weight * bench.descent.lr)
+    claims = np.array([trainee.weight() for trainee in trainees], np.float64)
+    weight = float(claims.sum())
+    gradients = losses.gradients(replica.parameters, claims / weight * bench.descent.lr)
     tensors = {DELTA: replica.flatten(Role.TRAINED, gradients), BUFFERS: weights.buffers}
-    loss = Tally({"loss": (float(losses.values() @ sizes), weight)})
+    loss = Tally({"loss": (float(losses.values() @ sizes), float(sizes.sum()))})
     return Update(tuple(trainee.client for trainee in trainees), weight, tensors, loss)
 
 

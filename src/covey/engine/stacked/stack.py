@@ -87,12 +87,14 @@ class Stack:
                 torch.sub(self._start[slot], self._copies[slot][index], out=view)
         buffers = self._bench.replica.flatten(Role.AVERAGED, (own[index] for own in self._buffers.values()))
         trainee = self._trainees[index]
-        return Update((trainee.client,), trainee.size, {DELTA: delta, BUFFERS: buffers}, self._loss(index, index + 1))
+        return Update(
+            (trainee.client,), trainee.weight(), {DELTA: delta, BUFFERS: buffers}, self._loss(index, index + 1)
+        )
 
     def merged_update(self) -> Update:
-        sizes = torch.tensor([trainee.size for trainee in self._trainees], dtype=torch.float64)
+        weights = torch.tensor([trainee.weight() for trainee in self._trainees], dtype=torch.float64)
         delta = self._layout.empty(Role.TRAINED, self._bench.replica.device)
-        shares = (sizes / sizes.sum()).to(delta.device)
+        shares = (weights / weights.sum()).to(delta.device)
         for slot, view in zip(self._start, self._layout.split(Role.TRAINED, delta), strict=True):
             if slot in self._factored:
                 view.copy_(self._factored[slot].weighted_delta(shares.to(delta)))
@@ -101,7 +103,7 @@ class Stack:
         means = (torch.tensordot(shares, own.double(), dims=1) for own in self._buffers.values())
         tensors = {DELTA: delta, BUFFERS: self._bench.replica.flatten(Role.AVERAGED, means)}
         clients = tuple(trainee.client for trainee in self._trainees)
-        return Update(clients, sizes.sum().item(), tensors, self._loss(0, len(clients)))
+        return Update(clients, weights.sum().item(), tensors, self._loss(0, len(clients)))
 
     def _loss(self, start: int, stop: int) -> Tally:
         tally = Tally()
@@ -149,9 +151,10 @@ class Stack:
     def _descend(self, gradients: dict[Slot, Tensor], active: int) -> None:
         descent = self._bench.descent
         # Alone, a tensor that the loss leaves out has no gradient and stands still. Here it has zeros, and would move.
-        may_skip = (descent.momentum or descent.weight_decay) and not self._bench.objective.is_plain_cross_entropy
+        coasts = descent.momentum or descent.weight_decay or descent.proximal
+        may_skip = coasts and not self._bench.objective.is_plain_cross_entropy
         if may_skip and not all(gradient.reshape(active, -1).any(1).all() for gradient in gradients.values()):
-            raise Unstackable("the loss leaves out a tensor for some clients, under momentum or weight decay")
+            raise Unstackable("the loss leaves out a tensor for some clients, under momentum, decay or FedProx")
         if descent.max_grad_norm:
             norms = torch.stack([gradient.reshape(active, -1).norm(dim=1) for gradient in gradients.values()])
             factor = descent.clip_factor(norms.norm(dim=0))
@@ -160,7 +163,7 @@ class Stack:
             if descent.momentum and slot not in self._velocities:
                 self._velocities[slot] = torch.zeros_like(self._copies[slot])
             velocity = self._velocities[slot][:active] if descent.momentum else None
-            descent.step(self._copies[slot][:active], gradient, velocity)
+            descent.step(self._copies[slot][:active], gradient, velocity, self._start[slot])
 
 
 def _copies(tensor: Tensor, clients: int) -> Tensor:

@@ -1,34 +1,19 @@
-"""Standard models. Sizes that are left out come from the experiment's data."""
+"""Standard models that are one layer after another."""
 
 import math
 from abc import abstractmethod
 from itertools import pairwise
-from typing import ClassVar, Self
+from typing import ClassVar
 
 from torch import Tensor, nn
 
-from covey.core import Architecture
 from covey.core.part import Count
-from covey.errors import SettingsError
-
-__all__ = ["CNN", "MLP", "ResNet9", "ZenoCNN"]
+from covey.models.sized import Sized, image_shape
 
 
-class _Sequential(Architecture):
-    input_shape: tuple[Count, ...] | None = None
-    outputs: Count | None = None
-
-    @property
-    def is_sized(self) -> bool:
-        return self.input_shape is not None and self.outputs is not None
-
-    def sized(self, shape: tuple[int, ...], outputs: int) -> Self:
-        return self.replace(input_shape=self.input_shape or shape, outputs=self.outputs or outputs)
-
-    def __call__(self) -> nn.Module:
-        if self.input_shape is None or self.outputs is None:
-            raise SettingsError(f"Outside an experiment, {type(self).__name__} needs input_shape and outputs.")
-        return nn.Sequential(*self._layers(self.input_shape, self.outputs))
+class _Sequential(Sized):
+    def _module(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        return nn.Sequential(*self._layers(shape, outputs))
 
     @abstractmethod
     def _layers(self, shape: tuple[int, ...], outputs: int) -> list[nn.Module]: ...
@@ -61,7 +46,7 @@ class CNN(_Sequential):
     dropout: bool = True
 
     def _layers(self, shape: tuple[int, ...], outputs: int) -> list[nn.Module]:
-        channels, height, width = _image_shape(self, shape, least=6)
+        channels, height, width = image_shape(self, shape, least=6)
         layers = [
             *(nn.Conv2d(channels, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
             *(nn.Dropout(0.25), nn.Flatten(), nn.Linear(64 * (height // 2 - 2) * (width // 2 - 2), 128), nn.ReLU()),
@@ -80,7 +65,7 @@ class ZenoCNN(_Sequential):
     kind: ClassVar[str] = "zeno-cnn"
 
     def _layers(self, shape: tuple[int, ...], outputs: int) -> list[nn.Module]:
-        channels, height, width = _image_shape(self, shape, least=4)
+        channels, height, width = image_shape(self, shape, least=4)
         layers: list[nn.Module] = []
         for before, after in pairwise([channels, 64, 128]):
             for inputs in (before, after):
@@ -109,7 +94,7 @@ class ResNet9(_Sequential):
             norm = [nn.BatchNorm2d(after)] if self.batch_norm else []
             return [nn.Conv2d(before, after, 3, padding=1, bias=False), *norm, nn.ReLU()]
 
-        layers = convolution(_image_shape(self, shape, least=8)[0], 64)
+        layers = convolution(image_shape(self, shape, least=8)[0], 64)
         for before, after in pairwise([64, 128, 256, 512]):
             layers += [*convolution(before, after), nn.MaxPool2d(2)]
             layers += [] if after == 256 else [_Residual(*convolution(after, after), *convolution(after, after))]
@@ -126,12 +111,3 @@ class _Residual(nn.Sequential):
 class _Eighth(nn.Module):
     def forward(self, scores: Tensor) -> Tensor:
         return scores * 0.125
-
-
-def _image_shape(model: Architecture, shape: tuple[int, ...], least: int) -> tuple[int, ...]:
-    if len(shape) != 3 or min(shape[1:]) < least:
-        raise SettingsError(
-            f"{type(model).__name__} takes images of shape (channels, height, width), {least}x{least} or larger, "
-            f"but the examples are {shape}. Reshape them, or use MLP."
-        )
-    return shape

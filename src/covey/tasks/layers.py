@@ -1,0 +1,39 @@
+"""The published models were written in Keras, and their learning rates were tuned from its initial weights."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+@torch.no_grad()
+def like_keras(model: Module) -> Module:
+    """Glorot's weights, orthogonal recurrences, no biases but an LSTM's forget gate, and one bias vector in an LSTM."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+            nn.init.xavier_uniform_(layer.weight)
+            layer.bias.zero_()
+        elif isinstance(layer, nn.Embedding):
+            layer.weight.uniform_(-0.05, 0.05)
+        elif isinstance(layer, nn.LSTM):
+            all_weights: Any = layer.all_weights
+            for inputs, recurrence, bias, second_bias in all_weights:
+                nn.init.xavier_uniform_(inputs)
+                nn.init.orthogonal_(recurrence)
+                bias.zero_().view(4, -1)[1] = 1
+                second_bias.zero_().requires_grad_(False)
+    return model
+
+
+class MeanPerExample(nn.Module):
+    """A loss that is a mean over each example's values, and then a mean or a sum over the batch."""
+
+    def __init__(self, function: Any, reduction: str) -> None:
+        super().__init__()
+        self.function, self.reduction = function, reduction
+
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        mean: Tensor = self.function(output, target)
+        return mean * len(target) if self.reduction == "sum" else mean

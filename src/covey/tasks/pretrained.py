@@ -1,0 +1,30 @@
+"""Published weights for all of a model but its head."""
+
+from pathlib import Path
+
+from torch import nn
+
+from covey.core.weights import load_weights, read_weights
+from covey.errors import DataError, SettingsError
+
+
+def from_hub(name: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ModuleNotFoundError:
+        raise SettingsError(
+            "Fetching weights needs the extra 'hub'. In Covey's folder, run: pip install '.[hub]'"
+        ) from None
+    try:
+        return Path(hf_hub_download(name, "model.safetensors"))
+    except Exception as error:
+        raise DataError(
+            f"Cannot fetch {name} from the Hugging Face Hub: {str(error).strip().partition(chr(10))[0]} "
+            "Check the network, or get its model.safetensors in another way and give the path as pretrained."
+        ) from None
+
+
+def load_backbone(model: nn.Module, file: Path, head: str) -> None:
+    saved = {name: tensor for name, tensor in read_weights(file.expanduser()).items() if not name.startswith(head)}
+    fresh = {name: own for name, own in model.state_dict().items() if name.startswith(head) or not own.ndim}
+    load_weights(model, fresh | saved)

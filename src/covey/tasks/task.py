@@ -1,0 +1,62 @@
+"""The protocol of a task."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
+
+import torch.nn.functional as F
+from torch import nn
+
+from covey.core import Part, PooledMetric
+from covey.core.types import Loss, Metric
+from covey.data import FederatedData
+from covey.errors import DataError
+
+
+class Task(Part):
+    """Turns a dataset's columns into inputs and targets, and supplies what an experiment leaves out to learn them."""
+
+    dataset: ClassVar[str] = ""
+    """The named dataset that it is meant for."""
+
+    @abstractmethod
+    def prepare(self, data: FederatedData, *, training: bool) -> FederatedData:
+        """Data whose batches are `(inputs, targets)`. Only training data is augmented."""
+
+    @property
+    @abstractmethod
+    def model(self) -> Callable[[], nn.Module]: ...
+
+    @property
+    def loss(self) -> Loss:
+        return F.cross_entropy
+
+    @property
+    def metrics(self) -> Mapping[str, Metric | PooledMetric]:
+        return {}
+
+    @property
+    def frozen(self) -> Sequence[str]:
+        """Patterns of its model's tensors that never change."""
+        return ()
+
+    def initialize(self, model: nn.Module) -> None:
+        """Change its model's initial weights in place. Only the server does this."""
+
+    def columns(self, data: FederatedData, *choices: Sequence[str]) -> list[str]:
+        """The first of these sets of columns that the data has."""
+        first = next(data.pooled(1, shuffle=False), None)
+        if first is None:
+            raise DataError(f"The task {self.kind or type(self).__name__} was given data with no examples.")
+        found = list(first) if isinstance(first, Mapping) else []
+        for names in choices:
+            if set(names) <= set(found):
+                return list(names)
+        has = f"has {', '.join(map(repr, found[:8]))}{' and more' * (len(found) > 8)}" if found else "has no named ones"
+        raise DataError(
+            f"The task {self.kind or type(self).__name__} needs the column{'s' * (len(choices[0]) > 1)} "
+            f"{', '.join(map(repr, choices[0]))}, and the data {has}. "
+            + f"Use the source {self.dataset!r}, which `covey data download {self.dataset}` fetches. "
+            * bool(self.dataset)
+            + "Data of your own can have its columns renamed by a map."
+        )

@@ -1,0 +1,65 @@
+"""Text as ids, a batch at a time. Arrow is imported only when there is text."""
+
+import logging
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.data import FederatedData, read_counts
+from covey.data.catalog import CATALOG
+from covey.errors import DataError
+
+logger = logging.getLogger("covey")
+
+PAD = 0
+
+
+def as_text(batch: Mapping[str, Any], name: str) -> Any:
+    """The column as an Arrow array, in which missing text is empty."""
+    import pyarrow as pa
+
+    column = batch[name]
+    try:
+        array = column.arrow if hasattr(column, "arrow") else pa.array(list(column))
+        return array.cast(pa.string()).fill_null("")
+    except pa.ArrowException:
+        raise DataError(f"The column {name!r} should hold one text for each example, in UTF-8.") from None
+
+
+class Vocabulary:
+    """The most frequent entries of one of Stack Overflow's two files of counts."""
+
+    def __init__(self, file: Path | None, name: str, size: int, data: FederatedData, *, warns: bool) -> None:
+        import pyarrow as pa
+
+        file = file or _find(f"stackoverflow.{name}", data.origin)
+        self._entries = pa.array(list(islice(read_counts(file), size)), pa.string())
+        if not len(self._entries):
+            raise DataError(f"{file} is empty. `covey data download stackoverflow` fetches the official one.")
+        if warns and len(self._entries) < size:
+            logger.warning("%s has %d entries, not %d, so the other ids never occur.", file, len(self._entries), size)
+
+    def look_up(self, texts: Any, separator: str) -> tuple[Any, NDArray[np.int64], NDArray[np.int64]]:
+        """All the texts' pieces in order; the text that each is from; and each one's rank, or -1."""
+        import pyarrow.compute as pc
+
+        split = pc.split_pattern(texts, separator)
+        ranks = pc.index_in(pieces := split.flatten(), self._entries).fill_null(-1)
+        return pieces, pc.list_parent_indices(split).to_numpy(), ranks.to_numpy().astype(np.int64)
+
+
+def _find(name: str, origin: Path | str | None) -> Path:
+    entry, archive = CATALOG["stackoverflow"], f"{name}.tar.bz2"
+    for folder in (origin, origin.parent) if isinstance(origin, Path) else ():
+        for file in filter(Path.is_file, (folder / name, folder / archive)):
+            return file
+    if origin == entry.name or entry.has(archive):
+        return entry.fetch(archive)
+    raise DataError(
+        f"The task needs the vocabulary {name}, and it is not beside the data. Put it there, or give its path in the "
+        f"task's settings. The official one is {entry.url}{archive}; `covey data download stackoverflow` fetches it."
+    )

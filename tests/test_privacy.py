@@ -1,0 +1,288 @@
+import json
+import math
+import shutil
+
+import dp_accounting
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import optimize, stats
+from support import ROOT, bits, experiment, make_clients, mlp, normed, run
+from torch import nn
+from torch.nn.utils import parameters_to_vector
+
+import covey
+from covey import aggregate, attack, client, compress, data, optim, privacy, sample
+from covey.core import DELTA, Key
+from covey.privacy.accounting import Accountant
+from covey.privacy.noise import standard_normal
+
+NOISY = privacy.Gaussian(clip=0.5, noise_multiplier=1.0, delta=1e-5)
+KEY = "0123456789abcdef" * 4
+
+
+def private(**changes):
+    return experiment(
+        **{"data": make_clients([5, 9, 12, 7] * 3), "sampler": sample.Poisson(rate=0.5), "privacy": NOISY} | changes
+    )
+
+
+def keyed(folder):
+    folder.mkdir(exist_ok=True)
+    (folder / "privacy.key").touch(0o600)
+    (folder / "privacy.key").write_text(KEY)
+    return folder
+
+
+def step_of(trial, out=None, **options):
+    before, after = (
+        parameters_to_vector(own.parameters()) for own in (trial.initial_model(), run(trial, 1, out, **options).model)
+    )
+    return (before - after).detach()
+
+
+def still(model, batches, context):
+    pass
+
+
+def wide():
+    return nn.Linear(6, 3000)
+
+
+def pushing(model, batches, context):
+    """The update is the client's id plus one, in its first value."""
+    next(model.parameters()).data.view(-1)[0] -= context.client + 1
+
+
+def test_epsilon_is_the_closed_form_when_all_take_part():
+    def delta(epsilon, mu=100**0.5 / 5):  # Balle and Wang, 2018
+        return stats.norm.cdf(mu / 2 - epsilon / mu) - math.exp(epsilon) * stats.norm.cdf(-mu / 2 - epsilon / mu)
+
+    exact = optimize.brentq(lambda epsilon: delta(epsilon) - 1e-5, 0, 50)
+    assert exact <= privacy.epsilon(noise_multiplier=5, rate=1, rounds=100, delta=1e-5) <= exact * 1.001
+
+
+def test_epsilon_is_the_librarys_in_one_call_and_does_not_depend_on_the_way():
+    event = dp_accounting.PoissonSampledDpEvent(0.02, dp_accounting.GaussianDpEvent(1.5))
+    expected = dp_accounting.pld.PLDAccountant().compose(event, 45).get_epsilon(1e-6)
+    accountant = Accountant(rate=0.02, noise_multiplier=1.5, delta=1e-6)
+    spent = [accountant.epsilon(rounds) for rounds in range(46)]
+    assert spent == sorted(set(spent))
+    assert spent[45] == privacy.epsilon(noise_multiplier=1.5, rate=0.02, rounds=45, delta=1e-6)
+    assert spent[45] == pytest.approx(expected, rel=1e-3)
+    assert len(accountant._composed) < 12
+
+
+def test_the_example_file_reports_its_epsilon(covey_cli):
+    status, output, _ = covey_cli("explain", ROOT / "examples/private.toml", "--set", "data.source=digits")
+    assert (status, "noise multiplier 1; epsilon 7.05 at delta 1e-05 after 100 rounds" in output) == (0, True)
+
+
+def test_a_target_epsilon_is_met_closely_and_ends_the_run(tmp_path, warned):
+    trial = private(privacy=privacy.Gaussian(clip=0.5, epsilon=4, delta=1e-5), test=make_clients([9])[0])
+    assert 3.98 < run(trial, 7, tmp_path).metrics["epsilon"] <= 4
+    assert run(trial, 20, tmp_path).round == 7
+    assert "past the budget of 4" in warned()[-1]
+    planned = trial.replace(privacy=trial.privacy.replace(rounds=7))
+    *_, last = planned.iterate(20, resources=covey.Resources(workers=1), progress=False)
+    assert (last.round, "test_loss" in last.metrics) == (7, True)
+
+
+def test_a_budget_that_pays_for_no_round_is_refused():
+    with pytest.raises(covey.SettingsError, match="Even round 1 would take epsilon"):
+        run(private(privacy=NOISY.replace(epsilon=0.1)))
+
+
+def test_the_stream_is_standard_normal_and_uses_all_of_its_key():
+    noise = standard_normal(200_000, Key(2**200))
+    assert stats.kstest(noise, "norm").pvalue > 0.01
+    assert abs(torch.corrcoef(torch.stack([noise[: 2**16], noise[2**16 : 2**17]]))[0, 1]) < 0.02
+    assert not noise[:9].equal(standard_normal(9, Key(2**201)))
+    assert str(2**200) not in repr(Key(2**200))
+
+
+@pytest.mark.parametrize("rate", [0.5, 1e-9], ids=["some clients", "no client"])
+def test_the_noise_in_the_model_has_the_stated_deviation_over_the_expected_cohort(rate, tmp_path):
+    trial = private(
+        model=wide, client=still, sampler=sample.Poisson(rate=rate), privacy=NOISY.replace(noise_multiplier=3)
+    )
+    noise = step_of(trial, keyed(tmp_path)).double() / (3 * 0.5 / (12 * rate))
+    assert (noise.mean().item(), noise.std().item()) == pytest.approx((0, 1), abs=0.02)
+
+
+@pytest.mark.parametrize("block", [1, 4])
+def test_updates_are_clipped_weigh_the_same_and_are_divided_by_the_expected_cohort(block, tmp_path):
+    present = []
+    trial = private(
+        client=lambda model, batches, context: present.append(context.client) or pushing(model, batches, context),
+        privacy=NOISY.replace(clip=4, noise_multiplier=0),
+        sampler=sample.Poisson(rate=0.6),
+    )
+    found = step_of(trial, keyed(tmp_path), block=block)[0].item()
+    assert found == pytest.approx(sum(min(at + 1, 4) for at in present) / 7.2)
+    assert covey.History(tmp_path / "metrics.jsonl")[0]["epsilon"] is None
+
+
+@given(size=st.integers(1, 200_000), scale=st.floats(-6, 15), seed=st.integers(0, 9))
+def test_a_clipped_update_never_exceeds_the_bound(size, scale, seed):
+    vector = torch.randn(size, generator=torch.Generator().manual_seed(seed)) * 10**scale
+    norm = NOISY.bounded({DELTA: vector}, {})[DELTA].double().norm()
+    assert min(0.5, vector.double().norm()) * (1 - 1e-6) <= norm <= 0.5
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"compressor": compress.Sign()},
+        {"compressor": compress.RandomK(k=3)},
+        {"compressor": compress.TopK(k=3, error_feedback=True)},
+        {"attack": attack.Custom(function=lambda honest: honest[0] * 0 + 1e6, count=1)},
+    ],
+    ids=["sign", "random-k", "error feedback", "attack"],
+)
+def test_neither_a_codec_nor_an_attacker_gets_past_the_bound(more):
+    trial = private(
+        data=make_clients([9]), sampler=sample.All(), privacy=NOISY.replace(clip=0.01, noise_multiplier=0), **more
+    )
+    models = [
+        trial.initial_model(),
+        *(own.model for own in trial.iterate(4, resources=covey.Resources(workers=1), progress=False)),
+    ]
+    moves = torch.stack([parameters_to_vector(own.parameters()) for own in models]).diff(dim=0).norm(dim=1)
+    assert 0.001 < moves.max() <= 0.01 * 1.0001
+
+
+def test_under_fetchsgd_the_noise_is_that_of_the_models_space(tmp_path):
+    """In a narrow sketch each cell sums many values' noise. Noise drawn in the sketch would have deviation 1."""
+    seen = []
+
+    class Watched(compress.FetchSGD):
+        def recover(self, aggregate, state, context):
+            seen.append(aggregate)
+            return super().recover(aggregate, state, context)
+
+    run(private(model=wide, client=still, compressor=Watched(k=5, columns=1000)), 1, keyed(tmp_path))
+    assert (seen[0] / (0.5 / 6)).std().item() == pytest.approx(21**0.5, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "more", [{"server": optim.Adam(lr=0.03)}, {"compressor": compress.FetchSGD(k=40, columns=400, rows=3, momentum=0)}]
+)
+def test_it_learns_with(more, tmp_path):
+    digits = data.partition(data.digits(), data.IID(clients=200))
+    trial = private(
+        model=covey.models.MLP(hidden=()), data=digits, test=data.digits("test"), client=client.LocalSGD(lr=1), **more
+    )
+    assert run(trial, 12, keyed(tmp_path)).metrics["test_accuracy"] > 0.7
+
+
+def test_frozen_tensors_get_no_noise_and_tied_ones_get_it_once(tmp_path):
+    def tied():
+        model = nn.Sequential(nn.Linear(6, 100), nn.BatchNorm1d(100), nn.Linear(100, 100), nn.Linear(100, 100))
+        model[3].weight = model[2].weight
+        return model
+
+    trial = private(model=tied, client=still, frozen=["0", "1.running_*"], local="1.num_batches_tracked")
+    before, after = trial.initial_model(), run(trial, 1, keyed(tmp_path)).model
+    assert (bits(after[0]), after[1].running_var.tolist()) == (bits(before[0]), [1] * 100)
+    assert after[3].weight is after[2].weight
+    assert (after[2].weight - before[2].weight).std().item() == pytest.approx(0.5 / 6, rel=0.03)
+
+
+def test_adaptive_clipping_finds_the_quantile_and_pays_for_its_count(tmp_path):
+    part = privacy.AdaptiveGaussian(noise_multiplier=0.1, delta=1e-5, clip=1, quantile=0.75, lr=0.5)
+    trial = private(data=make_clients([1] * 40), client=pushing, sampler=sample.All(), privacy=part)
+    history = run(trial, 50, keyed(tmp_path)).history
+    assert (history[0]["clip"], history[-1]["clip"]) == (1, pytest.approx(30.5, rel=0.1))
+    state = part.init(torch.zeros(1))
+    for cohort in (1, 40, 4000):
+        deviations = part.deviations(state, 1.3, cohort)
+        assert (1 / deviations[DELTA]) ** 2 + (0.5 / deviations["fits"]) ** 2 == pytest.approx(1.3**-2)
+    with pytest.raises(covey.SettingsError, match="the count alone"):
+        run(trial.replace(privacy=part.replace(count_noise=0.05)))
+
+
+def test_the_key_and_not_the_seed_fixes_the_sample_and_the_noise(tmp_path):
+    first, second = (run(private(), 12, tmp_path / name) for name in "ab")
+    assert [own["clients"] for own in first.history] != [own["clients"] for own in second.history]
+    assert (tmp_path / "a/privacy.key").stat().st_mode & 0o777 == 0o600
+    secret = (tmp_path / "a/privacy.key").read_bytes().strip()
+    assert [path.name for path in (tmp_path / "a").rglob("*.*") if secret in path.read_bytes()] == ["privacy.key"]
+    (tmp_path / "c").mkdir()
+    shutil.copy(tmp_path / "a/privacy.key", tmp_path / "c")
+    run(private(), 5, tmp_path / "c")
+    resumed = run(private(), 12, tmp_path / "c")
+    assert bits(resumed.model) == bits(first.model)
+    assert [own["epsilon"] for own in resumed.history] == [own["epsilon"] for own in first.history]
+    run(private(), 1, tmp_path / "c", overwrite=True)
+    assert (tmp_path / "c/privacy.key").read_bytes().strip() != secret
+
+
+@pytest.mark.parametrize("lost", [1, 2], ids=["the last checkpoint", "all checkpoints"])
+def test_a_round_that_is_played_again_on_another_sum_gets_new_noise_and_is_paid_for(lost, tmp_path, warned):
+    push = [1.0]
+
+    def changing(model, batches, context):
+        model.bias.data[0] += push[0] / 10 * (context.round == 2)
+
+    def replayed():
+        for path in [*sorted((tmp_path / "checkpoints").iterdir())[-lost:], tmp_path / "model.safetensors"]:
+            path.unlink()
+        return run(trial, 2, tmp_path, checkpoint_seconds=0)
+
+    trial = private(model=wide, client=changing, sampler=sample.All())
+    first = run(trial, 2, tmp_path, checkpoint_seconds=0)
+    once = first.metrics["epsilon"]
+    same = replayed()
+    assert (bits(same.model), same.metrics["epsilon"], warned()) == (bits(first.model), once, [])
+    push[0] = 2.0
+    other = replayed()
+    assert (other.model.weight - first.model.weight).std().item() == pytest.approx(2**0.5 * 0.5 / 12, rel=0.03)
+    three = privacy.epsilon(noise_multiplier=1, rate=1, rounds=3, delta=1e-5)
+    assert other.metrics["epsilon"] == pytest.approx(three, rel=1e-4)
+    assert "Epsilon counts both" in warned()[0]
+    assert run(trial, 3, tmp_path).metrics["epsilon"] > three + 1
+
+
+@pytest.mark.parametrize("damage", [lambda key: key.unlink(), lambda key: key.write_text("0")], ids=["lost", "cut"])
+def test_a_run_does_not_go_on_without_its_key(damage, tmp_path):
+    run(private(), 1, tmp_path)
+    damage(tmp_path / "privacy.key")
+    with pytest.raises(covey.StorageError, match=r"privacy\.key.*Restore"):
+        run(private(), 2, tmp_path)
+    assert json.loads((tmp_path / "experiment.json").read_text())["noise_multiplier"] == 1
+
+
+def test_a_rejected_round_still_adds_noise(warned):
+    trial = private(client=lambda model, *_: {"first": model[0].bias.data.fill_(math.nan)[0]}, sampler=sample.All())
+    assert 0 < step_of(trial).abs().max() < 1
+    assert "only noise was added" in warned()[-1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"sampler": sample.Uniform(cohort=3)}, "Poisson sampler, with rate=0.25"),
+        ({"sampler": sample.Passes(cohort=3)}, "under Passes they do not"),
+        ({"aggregator": aggregate.Median()}, "under Median one client can move"),
+        ({"aggregator": aggregate.Mean(before=aggregate.NNM(f=1))}, "plain mean"),
+        ({"aggregator": aggregate.Mean(weighting="examples")}, "Weighted by its examples"),
+        ({"model": normed}, r"'1.running_mean'.*without noise.*'\*.running_mean'"),
+        ({"data": data.partition(make_clients([40])[0], data.Dealt(clients=4, batch_size=2))}, "fixed partition"),
+    ],
+)
+def test_what_would_void_the_guarantee_is_refused(changes, message):
+    with pytest.raises(covey.SettingsError, match=message):
+        run(private(**changes))
+
+
+def test_clients_who_draw_random_numbers_are_not_stacked():
+    assert private().explain().engine == "stacked"
+    assert "under privacy" in private(model=lambda: nn.Sequential(nn.Dropout(), mlp())).explain().reason
+
+
+def test_poisson_clients_take_part_independently():
+    sizes = torch.tensor([len(sample.Poisson(rate=0.3).in_round(100, Key(1), round)) for round in range(3000)]).double()
+    assert (sizes.mean().item(), sizes.var().item()) == (pytest.approx(30, abs=0.3), pytest.approx(21, rel=0.1))
+    assert len(sample.Poisson(rate=1e-9).sample(10**12, Key(1))) == pytest.approx(1000, abs=150)
