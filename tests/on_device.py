@@ -70,7 +70,7 @@ CASES = {
         {"client": client.Scaffold(lr=0.1, batch_size=4), "server": optim.Torch(optimizer="rmsprop", lr=0.001)},
     ),
     "private": (
-        "stacked",
+        "sequential",
         {
             "privacy": privacy.AdaptiveGaussian(noise_multiplier=0, count_noise=1e-30, delta=1e-5),
             "compressor": compress.FetchSGD(rows=3, columns=25, k=5),

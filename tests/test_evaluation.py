@@ -89,3 +89,24 @@ def test_the_users_metric_is_pooled():
 def test_bad_evaluation_settings_are_refused_before_round_one(settings, message):
     with pytest.raises(covey.CoveyError, match=message):
         experiment(test=CLIENTS, **settings).explain()
+
+
+class Ordered(torch.nn.Linear):
+    def forward(self, inputs):
+        assert inputs[:, 0].diff().ge(0).all()
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: Ordered(6, 3),
+        lambda: torch.nn.Sequential(torch.nn.BatchNorm1d(6, track_running_stats=False), torch.nn.Linear(6, 3)),
+    ],
+    ids=["needs an order", "goes by the batch"],
+)
+def test_small_clients_share_a_batch_only_where_that_changes_nothing(model):
+    clients = {at: (inputs.sort(0).values + at / 3, targets) for at, (inputs, targets) in make_clients([4] * 5).items()}
+    trial = experiment(model=model, data=clients)
+    apart = trial.replace(evaluation=covey.Evaluation(per_client=True)).evaluate(trial.initial_model())
+    assert trial.evaluate(trial.initial_model()).items() <= apart.items()

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, stats
-from support import ROOT, bits, experiment, make_clients, mlp, normed, run
+from support import ROOT, bits, experiment, make_clients, normed, run
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
@@ -98,6 +98,7 @@ def test_the_stream_is_standard_normal_and_uses_all_of_its_key():
     noise = standard_normal(200_000, Key(2**200))
     assert stats.kstest(noise, "norm").pvalue > 0.01
     assert abs(torch.corrcoef(torch.stack([noise[: 2**16], noise[2**16 : 2**17]]))[0, 1]) < 0.02
+    assert stats.kstest(stats.norm.sf(noise[noise.abs() > 3.7].abs()) / stats.norm.sf(3.7), "uniform").pvalue > 0.01
     assert not noise[:9].equal(standard_normal(9, Key(2**201)))
     assert str(2**200) not in repr(Key(2**200))
 
@@ -245,11 +246,15 @@ def test_a_round_that_is_played_again_on_another_sum_gets_new_noise_and_is_paid_
     assert run(trial, 3, tmp_path).metrics["epsilon"] > three + 1
 
 
-@pytest.mark.parametrize("damage", [lambda key: key.unlink(), lambda key: key.write_text("0")], ids=["lost", "cut"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda key: key.unlink(), lambda key: key.write_text("0"), lambda key: key.with_suffix(".ledger").unlink()],
+    ids=["lost", "cut", "no ledger"],
+)
 def test_a_run_does_not_go_on_without_its_key(damage, tmp_path):
     run(private(), 1, tmp_path)
     damage(tmp_path / "privacy.key")
-    with pytest.raises(covey.StorageError, match=r"privacy\.key.*Restore"):
+    with pytest.raises(covey.StorageError, match=r"privacy\.(key|ledger).*Restore"):
         run(private(), 2, tmp_path)
     assert json.loads((tmp_path / "experiment.json").read_text())["noise_multiplier"] == 1
 
@@ -277,9 +282,37 @@ def test_what_would_void_the_guarantee_is_refused(changes, message):
         run(private(**changes))
 
 
-def test_clients_who_draw_random_numbers_are_not_stacked():
-    assert private().explain().engine == "stacked"
-    assert "under privacy" in private(model=lambda: nn.Sequential(nn.Dropout(), mlp())).explain().reason
+def test_a_clients_absence_changes_the_sum_by_no_more_than_the_clip():
+    def total(clients):
+        jittered = data.from_clients(clients).map(lambda batch: (batch[0] + 9 * torch.randn_like(batch[0]), batch[1]))
+        trial = private(data=jittered, sampler=sample.All(), privacy=NOISY.replace(clip=0.01, noise_multiplier=0))
+        return step_of(trial) * len(clients)
+
+    clients = make_clients([8] * 17)
+    assert (total(clients) - total({at: clients[at] for at in range(1, 17)})).norm() == pytest.approx(0.01, rel=1e-3)
+    with pytest.raises(covey.SettingsError, match="under privacy"):
+        run(private(), engine="stacked")
+
+
+def test_rounds_that_a_crash_undid_count_against_the_budget(tmp_path):
+    push = [1.0]
+
+    def changing(model, batches, context):
+        model[0].bias.data[0] += push[0] / 10
+
+    trial = private(client=changing, sampler=sample.All(), privacy=privacy.Gaussian(clip=1, epsilon=4, delta=1e-5))
+    run(trial, 6, tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    (tmp_path / "model.safetensors").unlink()
+    push[0] = 2.0
+    with pytest.raises(covey.RunError, match="counting both, round 1 would take epsilon"):
+        run(trial, 6, tmp_path)
+
+
+def test_local_tensors_are_kept_out_of_the_metrics_unless_asked_for():
+    trial = private(test=make_clients([3] * 12), local="2")
+    assert "test_personalized" not in run(trial).metrics
+    assert "test_personalized" in run(trial.replace(evaluation=covey.Evaluation(personalized=True))).metrics
 
 
 def test_poisson_clients_take_part_independently():

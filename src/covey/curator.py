@@ -55,8 +55,9 @@ class Curator:
             )
 
     def epsilon(self, round: int, repeats: Mapping[int, int] | None = None) -> float:
-        counts = [count for own, count in sorted((repeats or self.ledger.repeats).items()) if own <= round]
-        return self.accountant.epsilon(round - len(counts), counts)
+        """Once that round is over. Later ones that were released before a crash count too."""
+        counts = [count for _, count in sorted((repeats or self.ledger.repeats).items())]
+        return self.accountant.epsilon(max(round, self.ledger.last_round) - len(counts), counts)
 
     def objection(self, round: int, repeats: Mapping[int, int] | None = None) -> str | None:
         """Why the budget cannot pay for that round, if it cannot."""

@@ -92,7 +92,8 @@ class Prepared:
     ) -> dict[str, float]:
         """`local` gives a client's own tensors."""
         job, evaluation, figures = self.job, self.evaluation, dict[str, float]()
-        local = local if self.has_local and evaluation.personalized else None
+        personalized = not job.privacy if evaluation.personalized is None else evaluation.personalized
+        local = local if self.has_local and personalized else None
         for split in self.evaluated:
             results = executor.map(Broadcast(weights, {}), shards(split, job.splits[split], evaluation, job.key, local))
             figures |= summarize(split, results, job.metrics, evaluation.per_client)

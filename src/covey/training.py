@@ -234,16 +234,14 @@ class Training:
         prepared, execution = self._prepared, self._options.execution
         identity = Identity.of(prepared.settings, prepared.job, prepared.weights, prepared.first_loss, prepared.trusted)
         recorded = None if self._options.overwrite else folder.resumable()
-        if recorded:
-            if changes := identity.changes(recorded):
-                raise SettingsError(
-                    f"Cannot resume {folder.path}: {'; '.join(changes[:5])}. Undo the change to go on. {AFRESH}"
-                )
-            execution = execution.keeping(recorded["execution"])
-        plan, resources = prepared.plan(execution)
+        if recorded and (changes := identity.changes(recorded)):
+            raise SettingsError(
+                f"Cannot resume {folder.path}: {'; '.join(changes[:5])}. Undo the change to go on. {AFRESH}"
+            )
         # A run that was cut off before its first checkpoint has spent privacy too.
         spent = recorded or (not self._options.overwrite and folder.ledger.is_used and folder.read_manifest())
         spent = spent if spent and not identity.changes(spent) else None
+        plan, resources = prepared.plan(execution.keeping(spent["execution"]) if spent else execution)
         curator = prepared.curator(self._options.rounds, spent.get("noise_multiplier") if spent else None)
         if recorded and (saved := folder.checkpoints.load()):
             if saved.round > self._options.rounds:
@@ -257,7 +255,7 @@ class Training:
         else:
             if folder.model.exists():  # a typing mistake in the user's own code must not cost the run that is there
                 self._try_one_client(plan, resources)
-            folder.clear(keeps_ledger=bool(spent))
+            folder.clear(keeps_ledger=bool(spent), keeps_key=not self._options.overwrite)
         device = resources.devices[0].partition(":")[0]
         used = {
             "engine": plan.name,

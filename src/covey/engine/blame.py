@@ -8,26 +8,25 @@ import torch
 from covey.core import ClientId
 from covey.core.references import users_traceback
 from covey.engine.device import is_out_of_memory
-from covey.errors import ClientError, CoveyError, OutOfMemoryError, RunError, listed
+from covey.errors import ClientError, CoveyError, OutOfMemoryError, RunError
 
 
 @contextmanager
-def blamed_on(who: ClientId | list[ClientId], doing: str = "Training") -> Iterator[None]:
+def blamed_on(client: ClientId, doing: str = "Training") -> Iterator[None]:
     """Give an error the id of the client whose code or data raised it."""
-    clients = who if isinstance(who, list) else [who]
     try:
         yield
     except CoveyError as error:
-        raise type(error)(f"{doing} {listed('client', clients)}: {error}") from error
+        raise type(error)(f"{doing} client {client!r}: {error}") from error
     except Exception as error:
         if type(error).__name__ == "BdbQuit" or is_out_of_memory(error):  # the first is the user leaving the debugger
             raise
         if isinstance(error, torch.AcceleratorError):  # the device is of no more use, so this is never skipped
             raise RunError(
-                f"{doing} {listed('client', clients)} failed on the GPU:\n{users_traceback(error)}\n"
+                f"{doing} client {client!r} failed on the GPU:\n{users_traceback(error)}\n"
                 "Often a label or an index is out of range. With device='cpu' the message is exact."
             ) from error
-        raise ClientError(f"{doing} {listed('client', clients)} failed:\n{users_traceback(error)}") from error
+        raise ClientError(f"{doing} client {client!r} failed:\n{users_traceback(error)}") from error
 
 
 @contextmanager

@@ -3,14 +3,16 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, groupby
+from itertools import groupby
 from operator import itemgetter
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from covey.core import Batch, ClientId, Key, PooledMetric, Record, State, Weights
 from covey.core.part import Count, OneOrSeveral
@@ -30,7 +32,7 @@ _PERCENTILES = (10, 50, 90)
 _OWN = "personalized"
 """The share of the examples that were evaluated with their client's own local tensors."""
 
-_Owned = tuple[list[ClientId], Batch]
+_Owned = tuple[ClientId, Batch]
 
 
 class Evaluation(Record):
@@ -46,8 +48,9 @@ class Evaluation(Record):
     """By default, those of validation and test that the experiment has."""
     per_client: bool = False
     """Also report `<split>_<metric>_client_mean`, `_p10`, `_p50` and `_p90`, in which every client counts the same."""
-    personalized: bool = True
-    """Whether a client's examples are evaluated with the local tensors that it has trained, if it has."""
+    personalized: bool | None = None
+    """Whether a client's examples are evaluated with the local tensors that it has trained, if it has.
+    By default they are, except under privacy, which does not cover those tensors."""
 
     def is_due(self, round: int) -> bool:
         return round % self.every == 0 or round in self.at
@@ -112,21 +115,37 @@ def evaluate(job: Job, replica: Replica, objective: Objective, weights: Weights,
     replica.reset(weights)
     replica.module.eval()
     replica.distrust()
-    scores, batches = Scores(), _batches(job, objective, shard)
-    for clients, (inputs, targets) in batches if shard.by_client else _filled(batches, shard.batch_size):
-        tally = scores.tallies.setdefault(clients[0], Tally())
+    scores = Scores()
+
+    def score(client: ClientId, inputs: Any, targets: Any) -> None:
+        """Nothing is counted unless all goes well."""
+        tally, counts = Tally(), {}
         if shard.local is not None:
-            replica.set_local(shard.local.get(clients[0]))
-            tally.add(_OWN, count_rows(targets) * (clients[0] in shard.local), count_rows(targets))
-        with blamed_on(clients, f"Evaluating {shard.split} data of"):
-            output = objective.forward(replica.module, inputs)
-            tally.add("loss", *objective.pooled_loss(output, targets))
-            for name, metric in job.metrics.items():
-                if isinstance(metric, PooledMetric):
-                    scores.count(name, metric.counts(output, targets))
-                else:
-                    values = metric_values(name, metric, output, targets)
-                    tally.add(name, values.sum().item(), values.numel())
+            replica.set_local(shard.local.get(client))
+            tally.add(_OWN, count_rows(targets) * (client in shard.local), count_rows(targets))
+        output = objective.forward(replica.module, inputs)
+        tally.add("loss", *objective.pooled_loss(output, targets))
+        for name, metric in job.metrics.items():
+            if isinstance(metric, PooledMetric):
+                counts[name] = metric.counts(output, targets)
+            else:
+                values = metric_values(name, metric, output, targets)
+                tally.add(name, values.sum().item(), values.numel())
+        scores.tallies.setdefault(client, Tally()).merge(tally)
+        for name, own in counts.items():
+            scores.count(name, own)
+
+    goes_by_batch = any(isinstance(own, _BatchNorm) and own.running_mean is None for own in replica.module.modules())
+    for group in _joinable(
+        _batches(job, objective, shard), 0 if shard.by_client or goes_by_batch else shard.batch_size
+    ):
+        if len(group) > 1:
+            with suppress(Exception):  # a model may need more of a batch than its form, such as an order
+                score(group[0][0], *map_leaves(lambda *pieces: torch.cat(pieces), *(batch for _, batch in group)))
+                continue
+        for client, batch in group:
+            with blamed_on(client, f"Evaluating {shard.split} data of"):
+                score(client, *batch)
     return scores
 
 
@@ -138,23 +157,22 @@ def _batches(job: Job, objective: Objective, shard: Shard) -> Iterator[_Owned]:
             with blamed_on(client, f"Evaluating {shard.split} data of"):
                 read = job.splits[shard.split].read(client, rows[start : start + shard.batch_size], key.fold(start))
                 batch = objective.prepare(read)
-            yield [client], batch
+            yield client, batch
 
 
-def _filled(batches: Iterable[_Owned], batch_size: int) -> Iterator[_Owned]:
-    """Short batches of one form, joined. A draw from many clients would otherwise go through one example at a time."""
-    held: list[_Owned] = []
+def _joinable(batches: Iterable[_Owned], most: int) -> Iterator[list[_Owned]]:
+    """Neighbours of one form, up to `most` examples. A draw from many clients would otherwise go through one by one."""
+    group: list[_Owned] = []
     rows, form = 0, None
-    for owned in chain(batches, [None]):
-        count = count_rows(owned[1][1]) if owned else 0
-        own_form = owned and _form(owned[1], count)
-        if held and (not own_form or own_form != form or rows + count > batch_size):
-            joined = (
-                map_leaves(lambda *pieces: torch.cat(pieces), *(own for _, own in held)) if held[1:] else held[0][1]
-            )
-            yield [client for clients, _ in held for client in clients], joined
-            held, rows = [], 0
-        held, rows, form = held + ([owned] if owned else []), rows + count, own_form
+    for client, batch in batches:
+        own_form = _form(batch, count := count_rows(batch[1]))
+        if group and (not own_form or own_form != form or rows + count > most):
+            yield group
+            group, rows = [], 0
+        group.append((client, batch))
+        rows, form = rows + count, own_form
+    if group:
+        yield group
 
 
 def _form(batch: Batch, rows: int) -> str | None:

@@ -75,7 +75,9 @@ def plan_engine(
             reason = "each block has a single client"
         elif engine != "sequential":
             try:
-                found, stacks_channels_last = _first_stackable(layouts, weights, pair, job)
+                if job.privacy:
+                    raise Unstackable("under privacy, no client's rounding or random draws may depend on another's")
+                found, stacks_channels_last = _first_stackable(layouts, weights, pair, job.merges_early)
             except Unstackable as obstacle:
                 if engine == "stacked":
                     raise SettingsError(
@@ -98,12 +100,14 @@ def plan_engine(
     return EnginePlan(block or usual, reason, found, channels_last, example_bytes)
 
 
-def _first_stackable(layouts: list[Sequential], weights: Weights, pair: list[Trainee], job: Job) -> tuple[Survey, bool]:
+def _first_stackable(
+    layouts: list[Sequential], weights: Weights, pair: list[Trainee], merge: bool
+) -> tuple[Survey, bool]:
     """The survey of the first layout in which stacking works, and whether that is channels-last."""
     for preferred in layouts[:-1]:
         with suppress(Unstackable):
-            return survey(preferred, weights, pair, job), True
-    return survey(layouts[-1], weights, pair, job), False
+            return survey(preferred, weights, pair, merge), True
+    return survey(layouts[-1], weights, pair, merge), False
 
 
 def _pays(job: Job, found: Survey) -> tuple[bool, str]:

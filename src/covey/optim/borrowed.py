@@ -60,9 +60,10 @@ class Torch(ServerOptimizer):
                 }
             optimizer.step()
         except (TypeError, ValueError, RuntimeError) as error:
+            why = ", which has a gradient but no loss to evaluate" * ("closure" in str(error))
             raise SettingsError(
-                f"{name_of(self.optimizer)} cannot step on the server, which has a gradient but no loss to evaluate. "
-                f"Mend its options, or choose another.\n{users_traceback(error)}"
+                f"{name_of(self.optimizer)} cannot step on the server{why}. Mend its options, or choose another.\n"
+                f"{users_traceback(error)}"
             ) from None
         kept = {str(at): _as_tensors(optimizer.state.get(tensor, {})) for at, tensor in enumerate(tensors)}
         return {at: own for at, own in kept.items() if own}

@@ -75,13 +75,13 @@ class RunFolder:
                 raise SettingsError(f"{self.path} holds {result.name}, but no {lacking} to resume from. {AFRESH}")
         return None
 
-    def clear(self, *, keeps_ledger: bool) -> None:
+    def clear(self, *, keeps_ledger: bool, keeps_key: bool) -> None:
         """Delete the run's own files and no others. A crash on the way leaves nothing that resumes wrongly."""
         with writing(self.path):
             for path in (*self.checkpoints.paths(), self.model, self.metrics):
                 path.unlink(missing_ok=True)
             if not keeps_ledger:
-                if self.ledger.is_used:  # an unused key is one that the user has put there
+                if self.ledger.is_used or (self._manifest.exists() and not keeps_key):  # else the user put it there
                     self.ledger.discard()
                 self._manifest.unlink(missing_ok=True)
             self.clients.prune([])

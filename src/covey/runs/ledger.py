@@ -22,6 +22,7 @@ class Ledger:
         self._paths = folder and (folder / "privacy.key", folder / "privacy.ledger")
         self._sums: dict[int, set[str]] = defaultdict(set)
         """Those of earlier attempts, by round."""
+        self.last_round = 0
         self.repeats: dict[int, int] = {}
         """The rounds that have released several sums, and how many."""
 
@@ -42,10 +43,10 @@ class Ledger:
             if path.stat().st_mode & 0o077 and os.name == "posix":
                 logger.warning("Others could read %s, which voids the guarantee against them. Now only you can.", path)
                 path.chmod(0o600)
-            lines = record.read_bytes() if record.exists() else b""
+            lines = record.read_bytes() if resumes or record.exists() else b""
         except OSError as error:
             raise StorageError(
-                f"Cannot read {error.filename}: {error.strerror}. A private run goes on only under its own key. "
+                f"Cannot read {error.filename}: {error.strerror}. A private run goes on only with its key and ledger. "
                 "Restore the file, or start afresh with --overwrite (overwrite=True)."
             ) from None
         if not re.fullmatch(rb"[0-9a-f]{64}", text):
@@ -53,6 +54,7 @@ class Ledger:
         for round, digest in re.findall(rb"(?m)^(\d+) ([0-9a-f]{32})$", lines):  # a line cut short released nothing
             self._sums[int(round)].add(digest.decode())
         self.repeats = {round: len(own) for round, own in self._sums.items() if len(own) > 1}
+        self.last_round = max(self._sums, default=0)
         return Key(int(text, 16))
 
     def repeats_with(self, round: int, digest: str) -> dict[int, int]:

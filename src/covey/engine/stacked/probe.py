@@ -13,10 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from covey.core import BUFFERS, DELTA, ClientRule, Key, Layout, Role, Update, Weights
-from covey.core.randomness import torch_draws
 from covey.core.tree import count_rows, leaves, map_leaves, take_rows
 from covey.core.update import fault, merged
-from covey.engine.job import Job
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.engine import STACK_BYTES, Survey, reason, train_stack
 from covey.engine.stacked.interception import Unstackable
@@ -28,7 +26,7 @@ from covey.engine.trial import activation_bytes
 _KEY = Key(0).fold("probe")
 
 
-def survey(reference: Sequential, weights: Weights, pair: Sequence[Trainee], job: Job) -> Survey:
+def survey(reference: Sequential, weights: Weights, pair: Sequence[Trainee], merge: bool) -> Survey:
     """Try two clients with equal batches. Raises `Unstackable` with the reason. Reseeds the global generators."""
     _check_declarations(reference.rule, reference.replica.module, reference.replica.layout)
     assert reference.rule.descent
@@ -36,21 +34,19 @@ def survey(reference: Sequential, weights: Weights, pair: Sequence[Trainee], job
     weights = _disturbed(weights, reference.replica.layout)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _survey(bench, reference, weights, pair, job)
+            return _survey(bench, reference, weights, pair, merge)
     except Exception as error:
         raise Unstackable(reason(error)) from error
 
 
-def _survey(bench: Bench, reference: Sequential, weights: Weights, pair: Sequence[Trainee], job: Job) -> Survey:
+def _survey(bench: Bench, reference: Sequential, weights: Weights, pair: Sequence[Trainee], merge: bool) -> Survey:
     layout = bench.replica.layout
     first, second = (next(iter(trainee.batches()))[0] for trainee in pair)
     _KEY.seed_globals()
-    draws, from_torch = _python_draws(), torch_draws()
+    draws = _python_draws()
     example_bytes = activation_bytes(reference, weights, pair[0])
     if _python_draws() != draws:
         raise Unstackable("its forward pass draws from Python's or NumPy's generator, which all clients would share")
-    if job.privacy and not torch_draws().equal(from_torch):
-        raise Unstackable("under privacy, one client's random draws must not depend on who else is in its stack")
     # Some models mix examples only in a large batch, as experts with a fixed capacity do.
     crowd = min(64, max(1, STACK_BYTES // 8 // max(example_bytes * pair[0].lengths[0], 1)))
     apart = _keeps_examples_apart(bench, weights, first, second, crowd)
@@ -58,7 +54,7 @@ def _survey(bench: Bench, reference: Sequential, weights: Weights, pair: Sequenc
     if any(map(fault, expected)):
         raise Unstackable("the probe's clients did not train to finite values")
 
-    if job.merges_early and apart and bench.descent.is_plain and reference.rule.schedule.steps == 1:
+    if merge and apart and bench.descent.is_plain and reference.rule.schedule.steps == 1:
         with suppress(Unstackable):  # vmap may yet manage, or else gives the reason
             before = torch.get_rng_state()
             together = one_pass(bench, weights, pair)
