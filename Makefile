@@ -38,11 +38,11 @@ bench-tasks: .venv/installed
 .venv/installed: pyproject.toml constraints.txt $(wildcard src/covey/kernels/*.[ch])
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Covey needs Python 3.11 or newer: make PYTHON=python3.12')"
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e ".[formats]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[deploy,formats]"
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -c constraints.txt -e ".[formats,hub,privacy,ray,dev]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[deploy,formats,hub,privacy,ray,dev]"
 	touch $@
 
 .venv-peers/installed: benchmarks/peers.txt

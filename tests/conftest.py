@@ -2,6 +2,7 @@ import logging
 import os
 import signal
 import tomllib
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -65,3 +66,19 @@ def printed_config(covey_cli):
         return tomllib.loads(output), errors
 
     return printed
+
+
+@pytest.fixture
+def federation(tmp_path):
+    """Makes one of three sites on the digits, with these tables in place of the usual ones."""
+    from parties import Federation
+
+    usual = {
+        "rounds": 3,
+        "federation": {"sites": [0, 1, 2]},
+        "data": {"source": "digits", "partition": {"kind": "log-normal", "clients": 3}, "max_examples": 60},
+        "model": {"kind": "mlp", "hidden": [16], "input_shape": [1, 8, 8], "outputs": 10},
+        "client": {"kind": "local-sgd", "lr": 0.1, "batch_size": 20},
+    }
+    with ExitStack() as held:
+        yield lambda code="", **tables: held.enter_context(closing(Federation(tmp_path, usual | tables, code)))

@@ -54,7 +54,7 @@ FLAT = """if True:
         threads = sorted(thread.id for own in processes for thread in own.threads())
         return threads, sum(own.num_fds() for own in processes), sum(own.memory_info().rss for own in processes) / 1e6
 
-    trial = support.experiment(test=support.make_clients([50])[0], local="2.bias")
+    trial = support.experiment(test=support.make_clients([50]), local="2.bias")
     during = {}
     note = lambda run: run.round in (5, 500) and during.update({run.round: state()})
     support.run(trial, 500, workers=2, callbacks=[note])

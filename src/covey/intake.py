@@ -37,6 +37,7 @@ class Intake:
         self.skipped: str | None = None
         self.rejected: dict[str, list[ClientId]] = defaultdict(list)
         self.errors: list[str] = []
+        self.missed: list[ClientId] = []
         self.notes: set[str] = set()
         self.worker_seconds: dict[str, float] = defaultdict(float)
         self._metrics, self._bytes = Tally(), 0
@@ -44,6 +45,7 @@ class Intake:
     def received(self, results: Iterable[BlockResult]) -> Iterator[Update]:
         for result in results:
             self.notes.update(result.notes)
+            self.missed += result.missed
             for name, seconds in result.seconds.items():
                 self.worker_seconds[name] += seconds
             with stage("checkpoint"):
@@ -87,6 +89,8 @@ class Intake:
             figures["rejected_clients"] = in_order(chain.from_iterable(self.rejected.values()))
         if self.errors:
             figures["failed"] = len(self.errors)
+        if self.missed:
+            figures["missed"] = in_order(self.missed)
         if self.skipped:
             figures["skipped"] = self.skipped
         elif shares is not None:
@@ -110,6 +114,8 @@ class Health:
             self._say(intake.round, note, note, times=1)
         for error in intake.errors:
             self._say(intake.round, "failed", f"skipped a client. {error}")
+        if intake.missed:
+            self._say(intake.round, "missed", f"{listed('site', intake.missed)} missed the deadline.")
         for why, clients in intake.rejected.items():
             self._say(intake.round, why, f"rejected {listed('client', clients)} ({why}).")
 

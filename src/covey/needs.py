@@ -7,6 +7,7 @@ from covey.core import Collusion, Role, Weights
 from covey.core.compressor import payload_bytes
 from covey.core.matrix import SLAB_VALUES
 from covey.core.tree import total_bytes
+from covey.data.sites import Sites
 from covey.engine.job import Job
 from covey.engine.plan import EnginePlan
 from covey.engine.stacked.engine import STACK_BYTES
@@ -26,13 +27,14 @@ def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohor
     largest, block = int(data.sizes.max()), min(plan.block, cohort)
     lengths = job.rule.schedule.lengths(largest)
     # The backward pass takes about as much again as the forward pass has left for it.
-    activations, at_once = 2 * plan.example_bytes * max(lengths), 1
+    activations, at_once = 2 * plan.example_bytes * max(lengths, default=0), 1
     if plan.survey:
         each = plan.survey.client_bytes(layout, lengths)
         at_once = min(block, max(1, STACK_BYTES // each))
         activations = at_once * (each + activations // 2)
     rows_held = min(at_once * min(largest, data._grain().window), largest + at_once * float(data.sizes.mean()))
-    pickled, buffers = _sent(job)
+    is_site = isinstance(data, Sites) and not job.is_elsewhere
+    pickled, buffers = (0, 0) if isinstance(data, Sites) else _sent(job)
     vectors = bool(job.rule.worker_momentum) + job.rule.client_vectors
     vectors += job.channel.compressor.client_vectors if job.channel else 0
     kept = (4 * layout.size(Role.LOCAL) + 2 * model * vectors) * block
@@ -40,13 +42,12 @@ def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohor
         cohort=cohort,
         blocks=math.ceil(cohort / plan.block),
         resident=int(Usage().sample([])["memory_mb"] * 1e6),
-        # The weights, the sum, the mean and the parts' states, each old and new. Recovery takes as many again.
-        server=(5 + 4 * bool(job.channel) + 4 * bool(job.privacy)) * model
-        + 2 * total_bytes(server.init(weights).parts)
-        + _for_rules(job, weights, server, cohort),
-        matrices=matrices(job, server) * cohort * _row_bytes(job, weights),
+        server=0 if is_site else _for_server(job, weights, server, cohort),
+        matrices=matrices(job, server) * (not is_site) * cohort * _row_bytes(job, weights),
         # The weights, the module, its gradients, an update and a sum.
-        worker=(5 + 5 * job.rule.client_vectors) * model + total_bytes(job.blueprint.fixed) + activations,
+        worker=(5 + 5 * job.rule.client_vectors) * model * (not job.is_elsewhere)
+        + total_bytes(job.blueprint.fixed)
+        + activations,
         reading=int(_WINDOW_BYTES * rows_held / data._grain().window),
         objects=_BYTES_PER_PICKLED_BYTE * pickled,
         result=(1 if job.merges_early else block) * (model + payload_bytes(job.extras)) + kept,
@@ -69,6 +70,16 @@ def _collectors(job: Job, server: Server) -> list[MatrixRule | Collusion]:
         *([rule] if isinstance(rule, MatrixRule) and not rule.linear else []),
         *([attack] if isinstance(attack, Collusion) and attack.reads_honest and job.attackers else []),
     ]
+
+
+def _for_server(job: Job, weights: Weights, server: Server, cohort: int) -> int:
+    """The weights, the sum, the mean and the parts' states, each old and new. Recovery and noise take as many again."""
+    vectors = 5 + 4 * bool(job.channel) + 4 * bool(job.privacy)
+    return (
+        vectors * total_bytes(weights)
+        + 2 * total_bytes(server.init(weights).parts)
+        + _for_rules(job, weights, server, cohort)
+    )
 
 
 def _for_rules(job: Job, weights: Weights, server: Server, cohort: int) -> int:

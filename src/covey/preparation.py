@@ -72,7 +72,9 @@ class Prepared:
         resources, machine, killable = execution.resources, Machine.detect(), bool(execution.faults.timeout)
         on_cpu = choose_devices(resources, machine) == ("cpu",)
         with limited_threads(resources.threads_per_worker or 1):
-            engine = plan_engine(self.job, self.weights, self.cohort, execution.engine, execution.block, on_cpu)
+            engine = EnginePlan(block=1, reason="the sites train")
+            if not self.job.is_elsewhere:
+                engine = plan_engine(self.job, self.weights, self.cohort, execution.engine, execution.block, on_cpu)
             engine = replace(engine, autocast=bool(resources.autocast))
             needs = estimate(self.job, self.weights, self.server, engine, self.cohort)
         return engine, plan_resources(resources, machine, needs, killable=killable)
@@ -88,13 +90,13 @@ class Prepared:
         return bool(self.job.blueprint.layout[Role.LOCAL])
 
     def evaluate(
-        self, executor: Executor, weights: Weights, local: Callable[[ClientId], State | None] | None
+        self, executor: Executor, shared: Broadcast, local: Callable[[ClientId], State | None] | None
     ) -> dict[str, float]:
         """`local` gives a client's own tensors."""
         job, evaluation, figures = self.job, self.evaluation, dict[str, float]()
         personalized = not job.privacy if evaluation.personalized is None else evaluation.personalized
         local = local if self.has_local and personalized else None
         for split in self.evaluated:
-            results = executor.map(Broadcast(weights, {}), shards(split, job.splits[split], evaluation, job.key, local))
+            results = executor.map(shared, shards(split, job.splits[split], evaluation, job.key, local))
             figures |= summarize(split, results, job.metrics, evaluation.per_client)
         return figures

@@ -67,7 +67,7 @@ class Server:
         return ServerState(0, weights, parts)
 
     def broadcast(self, state: ServerState) -> Broadcast:
-        return Broadcast(state.weights, {name: state.parts[name] for name in ("client", "privacy")})
+        return Broadcast(state.weights, {name: state.parts[name] for name in ("client", "privacy")}, state.round)
 
     def sampled(self, population: int, key: Key, round: int) -> Sequence[int]:
         """Whoever knew the sample of a private run would not be uncertain about any client's part in it."""

@@ -5,7 +5,7 @@ import functools
 import logging
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
@@ -13,7 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from covey.core import Record
+from covey.core import ClientId, Record, State
 from covey.core.part import Count, NonNegative
 from covey.core.rows import Room
 from covey.curator import Curator
@@ -23,7 +23,7 @@ from covey.engine.plan import EnginePlan
 from covey.engine.trial import first_readable
 from covey.engine.trust import Trust
 from covey.engine.witness import witnesses
-from covey.engine.worker import Block, Worker
+from covey.engine.worker import Block, Broadcast, Worker
 from covey.errors import SettingsError, StorageError
 from covey.intake import Health
 from covey.needs import matrices
@@ -70,7 +70,8 @@ class Training:
         self._interrupts, self._usage, self._profile = Interrupts(), Usage(), Profile()
         self._state = prepared.server.init(prepared.weights)
         self._saved_round, self._saved_at = 0, time.monotonic()
-        self._has_warned_of_strangers = False
+        self._model_round, self._has_warned_of_strangers = 0, False
+        self._keeps_local = prepared.has_local and not prepared.job.is_elsewhere
 
     def __enter__(self) -> Self:
         with ExitStack() as held:
@@ -82,7 +83,7 @@ class Training:
             else:
                 plan, resources = self._prepared.plan(self._options.execution)
                 self._states, curator = ClientStates.temporary(), self._prepared.curator(self._options.rounds)
-                if not self._prepared.has_local:  # or else the run needs them for its clients' models
+                if not self._keeps_local:  # or else the run needs them for its clients' models
                     held.callback(self._states.discard)
                 if curator:
                     curator.open(Ledger(), resumes=False)
@@ -95,7 +96,7 @@ class Training:
             execution, self._device = self._options.execution, resources.devices[0]
             executor = self._options.executor or executor_for(resources, execution.resources, execution.faults)
             held.callback(executor.close)
-            self._stalls = Stalls(execution.faults.stall, executor.activity)
+            self._stalls = Stalls(execution.faults.stall, executor.activity, executor.limit)
             held.enter_context(self._stalls.running())
             server, job, trusted = (
                 replace(self._prepared.server, curator=curator),
@@ -125,7 +126,7 @@ class Training:
             self._rounds.executor.close()
             try:
                 with self._profile.server.running("checkpoint"):
-                    self._save()
+                    self.save()
             except StorageError as failure:
                 if error is None or isinstance(error, GeneratorExit):
                     raise
@@ -154,14 +155,17 @@ class Training:
                 self._states.commit()
                 self._state = state
                 if time.monotonic() - self._saved_at >= self._options.checkpoint_seconds:
-                    self._save()
+                    self.save()
             watchdog.review(state.round, record | {"memory_mb": record["memory_mb"] - self._states.held_bytes / 1e6})
             if report:
                 report(record)
             yield self._snapshot()
 
-    def finish(self) -> Run:
-        """The run as it stands, with its last round evaluated even if it was stopped early."""
+    def run(self, callbacks: Sequence[Callable[[Run], object]]) -> Run:
+        """To the end, or until a callback returns True. Either way the last round is evaluated."""
+        for run in self.rounds():
+            if [callback for callback in callbacks if callback(run) is True]:
+                break
         record = self._snapshot().metrics
         if record and self._prepared.evaluated and not evaluated_figures(record):
             self._start()
@@ -170,6 +174,14 @@ class Training:
                 self._log.rewind(self._state.round - 1)
                 self._log.append(record)
         return self._snapshot()
+
+    @property
+    def broadcast(self) -> Broadcast:
+        """As of the last finished round."""
+        return self._prepared.server.broadcast(self._state)
+
+    def state_of(self, client: ClientId) -> State | None:
+        return self._states.get(client)
 
     def _is_over(self, round: int) -> bool:
         curator = self._rounds.server.curator
@@ -196,7 +208,9 @@ class Training:
     def _evaluate(self, state: ServerState) -> dict[str, float]:
         name = f"The evaluation of round {state.round}"
         with self._stalls.watching("evaluation", name), self._profile.server.running("evaluation"):
-            figures = self._prepared.evaluate(self._rounds.executor, state.weights, self._states.local)
+            figures = self._prepared.evaluate(
+                self._rounds.executor, self._prepared.server.broadcast(state), self._states.local
+            )
         strangers = [split for split in self._prepared.evaluated if figures.get(f"{split}_personalized") == 0]
         if strangers and not self._has_warned_of_strangers:
             self._has_warned_of_strangers = True
@@ -226,7 +240,7 @@ class Training:
     def _snapshot(self) -> Run:
         state, history, folder = self._state, self._log.history, self._folder.path if self._folder else None
         metrics = history[-1] if history else {}
-        blueprint, local = self._prepared.job.blueprint, self._states.local if self._prepared.has_local else None
+        blueprint, local = self._prepared.job.blueprint, self._states.local if self._keeps_local else None
         return Run(state.round, metrics, history, folder, self._profile, blueprint, state.weights, local)
 
     def _open(self, folder: RunFolder) -> tuple[EnginePlan, ResourcePlan, Curator | None]:
@@ -253,7 +267,8 @@ class Training:
             self._saved_round = saved.round
             logger.info("Resuming %s after round %d.", folder.path, saved.round)
         else:
-            if folder.model.exists():  # a typing mistake in the user's own code must not cost the run that is there
+            # A typing mistake in the user's own code must not cost the run that is there.
+            if folder.model.exists() and not prepared.job.is_elsewhere:
                 self._try_one_client(plan, resources)
             folder.clear(keeps_ledger=bool(spent), keeps_key=not self._options.overwrite)
         device = resources.devices[0].partition(":")[0]
@@ -286,16 +301,16 @@ class Training:
         clients = [job.population.client_ids[at] for at in job.population.sizes.nonzero()[0][:4].tolist()]
         with limited_threads(resources.threads_per_worker):
             worker = Worker(job, plan, device=resources.server_device)
-            first_readable(
-                lambda client: worker(self._prepared.server.broadcast(self._state), Block(1, {client: None})), clients
-            )
+            first_readable(lambda client: worker(self.broadcast, Block(1, {client: None})), clients)
 
-    def _save(self) -> None:
+    def save(self) -> None:
         if not self._folder or not self._state.round:
             return
         if self._state.round > self._saved_round:
             self._log.sync()
             self._folder.checkpoints.save(self._state)
             self._saved_round = self._state.round
-        self._folder.write_model(self._snapshot().model)
+        if self._state.round > self._model_round:  # a resumed run may have been killed between the two
+            self._folder.write_model(self._snapshot().model)
+            self._model_round = self._state.round
         self._saved_at = time.monotonic()

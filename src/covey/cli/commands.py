@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import covey
-from covey.cli import data, paper
+from covey.cli import data, federation, paper, pki
 from covey.cli.options import (
     Autocast,
     Block,
@@ -27,6 +27,7 @@ from covey.cli.options import (
     as_settings,
     how,
     print_figures,
+    print_outcome,
 )
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(data.app, name="data")
 app.add_typer(paper.app, name="paper")
+app.add_typer(federation.app)
+app.add_typer(pki.app, name="pki")
 
 
 def _show_version(asked: bool) -> None:
@@ -143,21 +146,8 @@ def evaluate(
 
 
 def _train(file: "ExperimentFile", out: str | None, **options: Any) -> "covey.Run":
-    from covey.progress import evaluated_figures
-
     if file.rounds is None:
         raise covey.SettingsError("How many rounds? Put rounds = 100 at the top of the file, or pass --rounds.")
     done = file.experiment.run(file.rounds, out, **how(file), **options)
-    saved = (
-        f"The model is {done.folder / 'model.safetensors'}"
-        if done.folder
-        else "Nothing was saved; --out DIR keeps a run."
-    )
-    print(f"Done after round {done.round}. {saved}")
-    spent = (
-        {"epsilon": math.inf if done.metrics["epsilon"] is None else done.metrics["epsilon"]}
-        if "epsilon" in done.metrics
-        else {}
-    )
-    print_figures(evaluated_figures(done.metrics) | spent)
+    print_outcome(done)
     return done

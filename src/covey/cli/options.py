@@ -10,6 +10,7 @@ import typer
 
 if TYPE_CHECKING:
     from covey.config import ExperimentFile
+    from covey.runs.run import Run
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="An experiment file (TOML).", show_default=False)]
 Out = Annotated[str | None, typer.Option(metavar="DIR", help="The run folder. Without one, nothing is saved.")]
@@ -42,3 +43,19 @@ def how(file: "ExperimentFile") -> dict[str, Any]:
 def print_figures(figures: Mapping[str, float | None]) -> None:
     for name, value in figures.items():
         print(f"{name:<{max(map(len, figures))}}  {math.nan if value is None else value:.6g}")
+
+
+def print_outcome(done: "Run") -> None:
+    from covey.progress import evaluated_figures
+
+    model = done.folder and done.folder / "model.safetensors"
+    print(
+        f"Done after round {done.round}.",
+        f"The model is {model}" if model else "Nothing was saved; --out DIR keeps a run.",
+    )
+    spent = (
+        {"epsilon": math.inf if done.metrics["epsilon"] is None else done.metrics["epsilon"]}
+        if "epsilon" in done.metrics
+        else {}
+    )
+    print_figures(evaluated_figures(done.metrics) | spent)

@@ -4,12 +4,13 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from covey.config.federation import Federation
 from covey.config.kinds import PARTS
 from covey.config.sources import Data
 from covey.config.text import Table, override, read_table
@@ -22,6 +23,9 @@ from covey.experiment import Experiment
 from covey.runs.folder import RunFolder
 from covey.runtime.resources import Faults, Resources
 from covey.runtime.threads import limited_threads
+
+Load = Callable[[Data, int, bool], Mapping[str, Any]]
+"""The data arguments from the data table, the seed, and whether they are for a task."""
 
 _imported_from: list[str] = []
 
@@ -37,7 +41,13 @@ class _Head(Record):
     weights: Path | None = None
 
 
-_RECORDS: dict[str, type[Record]] = {"data": Data, "evaluation": Evaluation, "resources": Resources, "faults": Faults}
+_RECORDS: dict[str, type[Record]] = {
+    "data": Data,
+    "evaluation": Evaluation,
+    "resources": Resources,
+    "faults": Faults,
+    "federation": Federation,
+}
 _KEYS = {*Experiment.model_fields, *_Head.model_fields, *_RECORDS} - {"validation", "test", "pooled"}
 
 
@@ -51,6 +61,7 @@ class ExperimentFile:
     block: int | None
     resources: Resources
     faults: Faults
+    federation: Federation
 
 
 def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> ExperimentFile:
@@ -75,10 +86,10 @@ def load_recorded(out: Path, overrides: Iterable[str] = ()) -> ExperimentFile:
 
 
 @limited_threads(1)
-def from_table(table: Table, folder: Path, name: str) -> ExperimentFile:
+def from_table(table: Table, folder: Path, name: str, load: Load | None = None) -> ExperimentFile:
     """Its paths are relative to `folder`, and messages call it `name`."""
     _import_from(folder)
-    with _located(name):
+    with located(name):
         for key in sorted(table.keys() - _KEYS):
             raise SettingsError(f"There is no key {key!r}. {suggest(key, _KEYS)}")
         for key in ("data", "task" if "task" in table else "model", "client"):
@@ -87,27 +98,31 @@ def from_table(table: Table, folder: Path, name: str) -> ExperimentFile:
         head = _Head(**{key: table[key] for key in _Head.model_fields if key in table})
     built: dict[str, Any] = {key: value for key, value in table.items() if key not in _Head.model_fields}
     for key in [key for key in built if key in PARTS or key in _RECORDS]:
-        with _located(f"{name}, [{key}]", built[key]):
+        with located(f"{name}, [{key}]", built[key]):
             if key in _RECORDS and not isinstance(built[key], dict):
                 raise SettingsError(f"It should be a table, but is {built[key]!r}.")
             built[key] = PARTS[key].build(built[key]) if key in PARTS else _RECORDS[key](**built[key])
     if task := built.get("task"):
         built["task"] = task.replace(**{key: folder / own.expanduser() for key, own in task if isinstance(own, Path)})
-    with _located(f"{name}, [data]"):  # last, since it is slow
-        built |= built["data"].load(folder, head.seed, for_task=bool(task))
+    with located(f"{name}, [data]"):  # last, since it is slow
+        source = built["data"]
+        built |= (
+            load(source, head.seed, bool(task)) if load else source.load(folder, head.seed, for_task=bool(task)).splits
+        )
     resources, faults = built.pop("resources", Resources()), built.pop("faults", Faults())
-    with _located(name):
+    federation = built.pop("federation", Federation())
+    with located(name):
         experiment = Experiment(**built, seed=head.seed, weights=head.weights and folder / head.weights.expanduser())
     experiment._source = {
         "folder": str(folder),
         "table": json.loads(json.dumps(table, default=str), parse_constant=str),
     }
     experiment = experiment.centralized() if head.centralized else experiment
-    return ExperimentFile(experiment, head.rounds, head.engine, head.block, resources, faults)
+    return ExperimentFile(experiment, head.rounds, head.engine, head.block, resources, faults, federation)
 
 
 @contextmanager
-def _located(place: str, table: Any = None) -> Iterator[None]:
+def located(place: str, table: Any = None) -> Iterator[None]:
     try:
         yield
     except (SettingsError, DataError) as error:

@@ -1,17 +1,18 @@
 """The `[data]` table."""
 
 import logging
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from covey import data
 from covey.config.kinds import PARTITIONERS
-from covey.core import Key, Record
+from covey.core import ClientId, Key, Record
 from covey.core.part import Count, Function, Positive
 from covey.core.randomness import forked_globals
 from covey.core.references import bind, resolve, users_traceback
@@ -21,6 +22,7 @@ from covey.data.clients import as_federated
 from covey.data.examples import Selection, as_examples
 from covey.data.opening import Dataset, is_hugging_face
 from covey.data.reading import Reading
+from covey.data.sites import own_files, own_part
 from covey.errors import CoveyError, DataError, SettingsError, suggest
 
 logger = logging.getLogger("covey")
@@ -31,6 +33,13 @@ _IN_MEMORY: dict[str, Callable[..., Any]] = {
     "fashion-mnist": data.fashion_mnist,
 }
 _ARGUMENTS = {"train": "data", "validation": "validation", "test": "test"}
+_FUNCTION = re.compile(r"[\w.]{2,}:[\w.]+")
+
+
+class Loaded(NamedTuple):
+    splits: dict[str, Any]
+    """The experiment's arguments `data`, `validation` and `test`."""
+    fitted: data.Supervised | None = None
 
 
 class Data(Reading, data.Supervised):
@@ -55,18 +64,51 @@ class Data(Reading, data.Supervised):
     max_examples: Count | None = None
     """Each client trains on no more than its first so many."""
 
-    def load(self, folder: Path, seed: int, *, for_task: bool = False) -> dict[str, Any]:
-        """The experiment's arguments `data`, `validation` and `test`. A task takes the columns as they are."""
+    def load(self, folder: Path, seed: int, *, for_task: bool = False) -> Loaded:
+        """A task takes the columns as they are."""
+        return self._prepared(self._splits(folder, seed), seed, for_task)
+
+    def load_own(
+        self, folder: Path, seed: int, own: Any, site: ClientId, *, for_task: bool, learns: bool = False
+    ) -> Loaded:
+        """All of a path, or of data in memory, as one site's. Unless it `learns`, nothing is fitted."""
+        if isinstance(own, str | os.PathLike):
+            is_function = _FUNCTION.fullmatch(self.source)
+            path = Path(own).expanduser().absolute()
+            splits = (self.replace(path=path) if is_function else self.replace(source=str(path), path=None))._splits(
+                folder, seed
+            )
+        else:
+            splits = self._named(own)
+        splits = {name: own_files(data, site) if _has_clients(data) else data for name, data in splits.items()}
+        return self._prepared(splits, seed, for_task, site=site, learns=learns)
+
+    def load_part(
+        self, folder: Path, seed: int, site: ClientId, sites: Sequence[ClientId], *, for_task: bool
+    ) -> Loaded:
+        """A site's part of the source, as a simulation cuts it. A source with no other clients is all its own."""
+        splits = self._splits(folder, seed)
+        if not self.partition and len(as_federated(splits["train"]).client_ids) == 1:
+            return self.load_own(folder, seed, splits, site, for_task=for_task)
+        whole = self._prepared(splits, seed, for_task, learns=False).splits
+        if site not in whole["data"].client_ids:
+            raise DataError(f"{self.source} has no client {site!r}. Name this site's own files with --data.")
+        return Loaded({name: own_part(as_federated(data).seeded(seed), site, sites) for name, data in whole.items()})
+
+    def _prepared(
+        self, splits: dict[str, Any], seed: int, for_task: bool, site: ClientId | None = None, learns: bool = True
+    ) -> Loaded:
         if for_task and self.augment:
             raise SettingsError("A task does its own augmenting. Leave out augment.")
-        how = None if self.partition is None else PARTITIONERS.build(self.partition)
-        splits = self._splits(folder, seed)
+        how = None if self.partition is None or site is not None else PARTITIONERS.build(self.partition)
         for name, amount in (("test", self.test), ("validation", self.validation)):
             if amount and splits.get(name) is not None:
                 raise SettingsError(f"{self.source} has its own {name} data. Leave out {name}.")
             if amount:
                 splits["train"], splits[name] = self._hold_out(splits["train"], amount, Key(seed).fold(name))
-        has_clients = isinstance(splits["train"], data.FederatedData | Mapping)
+        if site is not None:
+            splits = {name: own_files(own, site) for name, own in splits.items() if own is not None}
+        has_clients = _has_clients(splits["train"])
         if not has_clients and not how:
             raise SettingsError('This data has no clients yet. Add, say: partition = { kind = "iid", clients = 100 }')
         splits = {
@@ -75,12 +117,13 @@ class Data(Reading, data.Supervised):
             if own is not None
         }
         has_columns = has_clients and isinstance(next(splits["train"].pooled(1, shuffle=False), None), dict)
-        encode = None
+        encode = fitted = None
         if self.map or for_task or not has_columns:
             what = "a task's data" if for_task else "data that has no named columns, or has a map"
             self._refuse(data.Supervised, what, but="label" * has_columns)
         else:
-            encode = self._supervised().fit(splits["train"])
+            fitted = self._supervised().fitted(splits["train"], learns=learns)
+            encode = self._supervised().encoder(fitted)
         if how:
             splits["train"] = data.partition(splits["train"], how, labels=self.label if has_columns else None)
         if self.max_examples:
@@ -90,7 +133,7 @@ class Data(Reading, data.Supervised):
         splits = {name: encode(own) if encode else own for name, own in splits.items()}
         if self.augment:
             splits["train"] = splits["train"].map(self.augment)
-        return {_ARGUMENTS[name]: own for name, own in splits.items()}
+        return Loaded({_ARGUMENTS[name]: own for name, own in splits.items()}, fitted)
 
     def _supervised(self) -> data.Supervised:
         settings = self._given(data.Supervised)
@@ -109,7 +152,7 @@ class Data(Reading, data.Supervised):
         if self.source in _IN_MEMORY:
             opener = bind(_IN_MEMORY[self.source], self.options | located, positional=1)
             loaded: Any = {split: opener(split) for split in ("train", "test")}
-        elif re.fullmatch(r"[\w.]{2,}:[\w.]+", self.source):
+        elif _FUNCTION.fullmatch(self.source):
             loaded = _call(self.source, self.options | located, seed)
         elif self.options or (self.path and self.source not in CATALOG):
             raise SettingsError(
@@ -123,11 +166,15 @@ class Data(Reading, data.Supervised):
             )
         else:
             return self._opened(path)
+        if not is_hugging_face(loaded):
+            self._refuse(Reading, self.source)
+            if self.splits:
+                raise SettingsError(f"splits does not apply to {self.source}. Leave it out.")
+        return self._named(loaded)
+
+    def _named(self, loaded: Any) -> dict[str, Any]:
         if is_hugging_face(loaded):
             return self._opened(loaded)
-        self._refuse(Reading, self.source)
-        if self.splits:
-            raise SettingsError(f"splits does not apply to {self.source}. Leave it out.")
         if not isinstance(loaded, Mapping) or "train" not in loaded:
             return {"train": loaded}
         for split in loaded.keys() - _ARGUMENTS.keys():
@@ -148,7 +195,7 @@ class Data(Reading, data.Supervised):
         return {split: dataset.open(name) for split, name in names.items()}
 
     def _hold_out(self, dataset: Any, amount: float, key: Key) -> tuple[Any, Any]:
-        if isinstance(dataset, data.FederatedData | Mapping):
+        if _has_clients(dataset):
             return data.hold_out(as_federated(dataset), amount, by=self.hold_out, seed=key)
         examples = as_examples(dataset)
         count = max(1, round(amount * len(examples) if amount < 1 else amount))
@@ -158,6 +205,10 @@ class Data(Reading, data.Supervised):
             )
         order = key.rng().permutation(len(examples))
         return Selection(examples, np.sort(order[count:])), Selection(examples, np.sort(order[:count]))
+
+
+def _has_clients(dataset: Any) -> bool:
+    return isinstance(dataset, data.FederatedData | Mapping)
 
 
 def _call(reference: str, options: dict[str, Any], seed: int) -> Any:

@@ -37,7 +37,7 @@ class Channel:
 
     @property
     def upload_bytes(self) -> int:
-        return payload_bytes(self._schema)
+        return payload_bytes(self.schema)
 
     def like_decoded(self, parameters: Tensor) -> Tensor:
         """A tensor with the shape, type and device of what the aggregator sees."""
@@ -82,7 +82,8 @@ class Channel:
         return self.compressor.recover(aggregate, state, self._context(round))
 
     @property
-    def _schema(self) -> dict[str, tuple[int, torch.dtype]]:
+    def schema(self) -> Schema:
+        """Of all that a client sends."""
         buffers = self.layout.size(Role.AVERAGED), self.layout.dtype(Role.AVERAGED)
         return {**self.compressor.payload_schema(self.size, self.dtype), BUFFERS: buffers, **self.extras}
 
@@ -90,7 +91,7 @@ class Channel:
         return {name: update.tensors[name] for name in (BUFFERS, *self.extras)}
 
     def _fits(self, update: Update) -> bool:
-        return schema_of(update.tensors) == self._schema
+        return schema_of(update.tensors) == self.schema
 
     def _context(self, round: int, *client: ClientId) -> CodecContext:
         return CodecContext(self.size, self.dtype, self.key, self.key.fold(round, *client))

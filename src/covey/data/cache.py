@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from covey.core.files import locked, sync
 from covey.errors import DataError, StorageError
+from covey.files import locked, sync
 
 _READERS_VERSION = 1
 """Raised whenever a reader would make something else of the same file."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from covey.core.files import locked
 from covey.data.cache import cache_folder, storing
 from covey.data.download import download, has_hash
+from covey.files import locked
 
 logger = logging.getLogger("covey")
 

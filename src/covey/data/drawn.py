@@ -1,8 +1,7 @@
-"""The pooled examples of other data, or a fixed draw of them, as one client."""
+"""The pooled examples of other data, or some of them, as one client."""
 
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from covey.core import Batch, ClientId, Key
 from covey.data.examples import Rows
@@ -10,16 +9,23 @@ from covey.data.federated import FederatedData
 
 
 class Drawn(FederatedData):
-    def __init__(self, source: FederatedData, client: ClientId, examples: int | None, key: Key) -> None:
-        self._source, self._client, self._total = source, client, int(source.sizes.sum())
-        self._rows = None if examples is None else np.sort(key.rng().choice(self._total, examples, replace=False))
+    def __init__(self, source: FederatedData, client: ClientId, rows: Rows | None = None) -> None:
+        self._source, self._client, self._rows = source, client, rows
+        self._size = int(source.sizes.sum()) if rows is None else len(rows)
 
     @property
     def client_ids(self) -> Sequence[ClientId]:
         return (self._client,)
 
+    @property
+    def origin(self) -> Path | str | None:
+        return self._source.origin
+
     def size(self, client: ClientId) -> int:
-        return self._total if self._rows is None else len(self._rows)
+        return self._size
 
     def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
         return self._source._take(rows if self._rows is None else self._rows[rows], key)
+
+    def select(self, columns: Iterable[str]) -> FederatedData:
+        return Drawn(self._source.select(columns), self._client, self._rows)

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
+from pydantic import BeforeValidator
 from torch import Tensor
 
 from covey.core import Record
@@ -18,6 +18,7 @@ from covey.errors import DataError, SettingsError
 
 _MOST_CATEGORIES = 10_000
 _ROW_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0|column 1")  # what pandas leaves in a file
+_Numbers = Annotated[tuple[float, ...], BeforeValidator(lambda own: (own,) if isinstance(own, int | float) else own)]
 
 
 class Supervised(Record):
@@ -34,17 +35,36 @@ class Supervised(Record):
     label_above: float | None = None
     """Make the label 1 where it exceeds this, and 0 elsewhere."""
     regression: bool = False
+    moments: dict[str, tuple[_Numbers, _Numbers]] = {}  # noqa: RUF012 (pydantic copies defaults)
+    """Features' means and deviations, an image's by channel, in place of the training data's."""
+    classes: tuple[str, ...] = ()
+    """The values of a label that is text, in order. By default the training data's, sorted."""
 
     def fit(self, train: FederatedData) -> Callable[[FederatedData], FederatedData]:
         """A function that prepares any split, by the means, deviations and categories of `train`."""
+        return self.encoder(self.fitted(train))
+
+    def encoder(self, fitted: Self) -> Callable[[FederatedData], FederatedData]:
+        encoder = _Encoder(self, fitted)
+        return lambda data: _Encoded(data.select([*encoder.features, self.label]), encoder)
+
+    def fitted(self, train: FederatedData, *, learns: bool = True) -> Self:
+        """With all that `fit` takes from `train` stated. Unless it `learns`, all must be stated already."""
         first = next(train.pooled(1, shuffle=False))
         features = self.features or tuple(
             name for name in first if name != self.label and not _ROW_INDEX.fullmatch(name)
         )
         for name in (self.label, *features):
             known_column(name, first)
-        for name in self.categories:
+        for name in (*self.categories, *self.moments):
             known_column(name, list(features), "The list of features")
+        for name, (means, deviations) in self.moments.items():
+            width = _as_numbers(first[name]).shape[1] if isinstance(first[name], Tensor) else 1
+            if {len(means), len(deviations)} - {1, width} or min(deviations) <= 0:
+                raise SettingsError(
+                    f"The moments of {name!r} should be [mean, deviation], each one number or {width}, "
+                    "and the deviation positive."
+                )
         if self.label in features or not features:
             raise SettingsError(f"features should name at least one column, and not the label {self.label!r}.")
         for name in set(features) - set(self.categories):
@@ -57,17 +77,56 @@ class Supervised(Record):
                     "List it under categories, add its marks for a gap to missing_values, or leave it out of features."
                 )
         given = self.categories if isinstance(self.categories, dict) else {}
-        numbers = [name for name in features if name not in self.categories]
-        learnt = list(self.categories) + [self.label] * (not isinstance(first[self.label], Tensor))
-        moments, values = _survey(train, numbers if self.standardize or self.missing == "mean" else [], learnt)
+        numbers = [name for name in features if name not in self.categories and name not in self.moments]
+        numbers *= self.standardize or self.missing == "mean"
+        has_classes = not isinstance(first[self.label], Tensor) and not self.classes
+        unordered = "features" * (not self.features and len(features) > 1)
+        if not learns and (
+            why := self.unstated() or _unstated(unordered or "classes" * has_classes or "moments" * bool(numbers))
+        ):
+            raise SettingsError(why)
+        # A site may well have none of a category's values, and the whole data must have some.
+        moments, values = _survey(train, numbers, [*(self.categories if learns else ()), *[self.label] * has_classes])
         for name, listed in given.items():
-            if values[name] and set(listed).isdisjoint(values[name]):
+            if values.get(name) and set(listed).isdisjoint(values[name]):
                 raise DataError(
                     f"None of the values listed for {name!r} occurs. The data has, say, {values[name][0]!r}."
                 )
-        vocabularies = {name: {value: at for at, value in enumerate(own)} for name, own in {**values, **given}.items()}
-        encoder = _Encoder(self, features, moments, vocabularies)
-        return lambda data: _Encoded(data.select([*features, self.label]), encoder)
+        return self.model_copy(
+            update={
+                "features": features,
+                "categories": {name: tuple(given.get(name) or values[name]) for name in self.categories},
+                "moments": self.moments
+                | {name: tuple(tuple(own.tolist()) for own in pair) for name, pair in moments.items()},
+                "classes": self.classes or tuple(values.get(self.label, ())),
+            }
+        )
+
+    def unstated(self) -> str | None:
+        """What only the pooled data could tell, if the settings alone show that."""
+        if self.categories and not isinstance(self.categories, dict):
+            return _unstated("categories")
+        return _unstated(
+            "moments"
+            * ((self.standardize or self.missing == "mean") and not self.moments and not self._is_all_categories)
+        )
+
+    @property
+    def _is_all_categories(self) -> bool:
+        return bool(self.features) and set(self.features or ()) <= set(self.categories)
+
+
+def _unstated(setting: str) -> str | None:
+    what = {
+        "features": "the features and their order",
+        "categories": "each category's values",
+        "classes": "the label's classes",
+        "moments": "the features' means and deviations",
+    }.get(setting)
+    return what and (
+        f"No party sees all the data, so the plan must state {what}, as {setting}. "
+        "`covey plan FILE` prints the file with that filled in."
+    )
 
 
 def _cells(data: FederatedData, name: str) -> Iterator[Any]:
@@ -127,12 +186,17 @@ def _survey(
     return moments, {name: sorted(own) for name, own in values.items()}
 
 
-@dataclass(frozen=True)
 class _Encoder:
-    settings: Supervised
-    features: tuple[str, ...]
-    moments: dict[str, tuple[Tensor, Tensor]]
-    vocabularies: dict[str, dict[Any, int]]
+    def __init__(self, settings: Supervised, fitted: Supervised) -> None:
+        assert isinstance(fitted.categories, dict)
+        self.settings, self.features = settings, fitted.features or ()
+        self.moments = {
+            name: [torch.tensor(own, dtype=torch.float64) for own in pair] for name, pair in fitted.moments.items()
+        }
+        listed = fitted.categories | ({fitted.label: fitted.classes} if fitted.classes else {})
+        self.vocabularies: dict[str, dict[Any, int]] = {
+            name: {value: at for at, value in enumerate(own)} for name, own in listed.items()
+        }
 
     def __call__(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         parts = [self._feature(name, batch[name]).float() for name in self.features]
@@ -163,7 +227,9 @@ class _Encoder:
             if settings.regression or settings.label_above is not None:
                 raise DataError(f"The label {settings.label!r} is text, so regression and label_above do not apply.")
             for value in set(_listed(column)) - known.keys() - {None}:
-                raise DataError(f"The label {value!r} does not occur in the training data, so it has no class.")
+                raise DataError(
+                    f"The label {value!r} is not among the classes, which by default are those in the training data."
+                )
             column = torch.tensor([known.get(value, np.nan) for value in _listed(column)])
         if column.is_floating_point() and column.isnan().any():
             raise DataError(

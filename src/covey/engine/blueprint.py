@@ -45,6 +45,10 @@ class _Factory:
             if not all(tensor.is_cpu for tensor in tensors):  # the plan says where a model goes
                 module.cpu()
             if any(map(is_lazy, tensors)):
+                if self.inputs is None:
+                    raise SettingsError(
+                        "An aggregator has no data to size the model's lazy layers by. State their sizes."
+                    )
                 with torch.no_grad():
                     call(module.eval(), self.inputs)
                 module.train()

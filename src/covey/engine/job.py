@@ -22,6 +22,7 @@ from covey.core import (
 from covey.core.channel import Channel
 from covey.core.types import Loss, Metric, Split, Weighting
 from covey.data import FederatedData
+from covey.data.sites import is_elsewhere
 from covey.engine.blueprint import Blueprint
 from covey.engine.objective import Objective
 from covey.engine.trainee import Batches, Trainee
@@ -51,6 +52,10 @@ class Job:
     def merges_early(self) -> bool:
         """Whether the engine may add clients up without ever forming their updates."""
         return self.merge and not (self.rule.worker_momentum or self.privacy)
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return is_elsewhere(self.population)
 
     @property
     def extras(self) -> Schema:

@@ -17,6 +17,7 @@ from covey.core.references import users_traceback
 from covey.core.tree import leaves, outline
 from covey.core.types import Split
 from covey.data import FederatedData
+from covey.data.sites import Sites
 from covey.engine.blame import blamed_on
 from covey.engine.evaluation import accuracy, metric_values
 from covey.engine.job import Job
@@ -75,10 +76,11 @@ def preflight(
         replica.reset(weights)
         first_loss = training_loss() if job.rule.uses_loss else None
         replica.module.eval()
-        if job.attack and job.attackers:
+        if job.attackers or isinstance(job.population, Sites):
             with suppress(DataError):  # a training function may call the model in a way of its own
                 output, targets, _ = outputs("train", job.splits["train"])
                 job = replace(job, classes=output.shape[1] if _are_class_scores(output, targets) else None)
+        if job.attack and job.attackers:
             context = PoisonContext(_KEY.generator(), job.classes, objective.ignored)
             with _explained("The attack cannot take the training data."):
                 assert job.attack

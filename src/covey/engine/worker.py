@@ -34,6 +34,8 @@ class Broadcast(NamedTuple):
     weights: Weights
     parts: Mapping[str, State]
     """The state of the server's halves of the `client` rule and of `privacy`."""
+    round: int
+    """How many rounds the weights have had."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,8 @@ class BlockResult:
     """Warnings for the user."""
     seconds: Mapping[str, float] = field(default_factory=dict)
     """The worker's time, by stage."""
+    missed: list[ClientId] = field(default_factory=list)
+    """Those whose answer did not come in time."""
 
 
 class Worker:

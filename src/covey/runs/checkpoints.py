@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from covey.core import State, Weights
-from covey.core.files import PARTIAL
 from covey.core.tree import to_device
 from covey.errors import StorageError
+from covey.files import PARTIAL
 from covey.runs.client_states import ClientStates
 from covey.runs.files import DamagedFileError, encode_state, flat_copy, read_state, write_whole, writing
 
@@ -39,6 +39,10 @@ class Checkpoints:
         """The newest first."""
         found = (path for path in self._folder.glob("round-*") if re.fullmatch(r"round-\d+\.safetensors", path.name))
         return sorted(found, key=lambda path: int(path.stem.removeprefix("round-")), reverse=True)
+
+    def oldest_round(self) -> int:
+        """The earliest that a resumed run could start from, with one checkpoint damaged."""
+        return next((int(path.stem.removeprefix("round-")) for path in self.paths()[1:]), 0)
 
     def save(self, state: ServerState) -> None:
         path, index = self._folder / f"round-{state.round:06}.safetensors", self._clients.index()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from covey.core import ClientId, State
-from covey.core.files import sync
+from covey.files import sync
 from covey.runs.files import encode_state, flat_copy, nested_copy, read_state, writing
 
 Versions = dict[bytes, int]

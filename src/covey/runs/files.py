@@ -13,9 +13,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from covey.core import State
-from covey.core.files import replace_whole
 from covey.core.tree import checksum
 from covey.errors import SettingsError, StorageError
+from covey.files import replace_whole
 
 FORMAT_VERSION = 1
 
@@ -51,7 +51,7 @@ def flat_copy(state: State) -> dict[str, Tensor]:
     """The tensors in main memory of their own, with nested names joined by "/"."""
     return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in _flattened(state)
+        for name, tensor in flattened(state)
     }
 
 
@@ -87,11 +87,11 @@ def read_state(path: Path) -> State:
     return nested_copy(tensors)
 
 
-def _flattened(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+def flattened(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     for name, value in state.items():
         path = prefix + quote(name, safe="")
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{path}/")
+            yield from flattened(value, f"{path}/")
         elif isinstance(value, Tensor):
             yield path, value
         else:

@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from covey.core.files import locked
 from covey.errors import SettingsError, StorageError
+from covey.files import locked
 from covey.runs.checkpoints import Checkpoints
 from covey.runs.client_states import ClientStates
 from covey.runs.files import FORMAT_VERSION, check_version, write_whole, writing

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
-from covey.core.files import sync
 from covey.errors import StorageError
+from covey.files import sync
 from covey.runs.files import writing
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from covey.core import Weights
+from covey.core import Layout, Weights
 from covey.core.part import describe
 from covey.core.tree import checksum
 from covey.data import FederatedData
@@ -43,11 +43,10 @@ class Identity:
         first_loss: float | None,
         trusted: FederatedData | None,
     ) -> "Identity":
-        slots = job.blueprint.layout.slots
         fingerprints: dict[str, Any] = {
-            "shapes": checksum([f"{slot.names}{slot.role}{slot.shape}{slot.dtype}" for slot in slots]),
+            "shapes": shapes(job.blueprint.layout),
             "weights": checksum([weights, job.blueprint.fixed]),
-            **{str(split): _fingerprint(data) for split, data in job.splits.items()},
+            **{str(split): _fingerprint(data) for split, data in job.splits.items() if not job.is_elsewhere},
             **({"trusted": _fingerprint(trusted)} if trusted else {}),
             "first_loss": describe(first_loss),
         }
@@ -58,9 +57,9 @@ class Identity:
 
     def changes(self, manifest: Mapping[str, Any]) -> list[str]:
         """How this differs from a stored run, in words. Fingerprints speak only if no setting explains them."""
-        before, now = dict(_dotted(manifest["settings"])), dict(_dotted(describe(self.settings)))
+        before, now = dict(dotted(manifest["settings"])), dict(dotted(describe(self.settings)))
         # A setting that a later Covey added is no change as long as it has its default.
-        names = dict.fromkeys([*before, *dict(_dotted(describe(self.settings, defaults=False)))])
+        names = dict.fromkeys([*before, *dict(dotted(describe(self.settings, defaults=False)))])
         changed = [name for name in names if before.get(name) != now.get(name) and name not in _MAY_CHANGE]
         return [
             f"{name} was {json.dumps(before.get(name))} and is {json.dumps(now.get(name))}" for name in changed
@@ -71,14 +70,18 @@ class Identity:
         ][:1]
 
 
+def shapes(layout: Layout) -> str:
+    return checksum([f"{slot.names}{slot.role}{slot.shape}{slot.dtype}" for slot in layout.slots])
+
+
 def _same(before: Any, now: Any) -> bool:
     are_floats = isinstance(before, float) and isinstance(now, float)
     return math.isclose(before, now, rel_tol=1e-5) if are_floats else bool(before == now)
 
 
-def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
-        yield from _dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
+        yield from dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
 
 
 def _fingerprint(data: FederatedData) -> str:

@@ -8,8 +8,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from covey.core import Key
-from covey.core.files import replace_whole
 from covey.errors import StorageError
+from covey.files import replace_whole
 from covey.runs.files import writing
 
 logger = logging.getLogger("covey")

@@ -16,6 +16,8 @@ class Setup(Protocol):
 class Executor(ABC):
     is_remote = False
     """Whether workers may be on other machines, which then check that they see the same data."""
+    limit = "faults.timeout"
+    """The setting that ends a wait for them."""
 
     @abstractmethod
     def start(self, setup: Setup) -> None:

@@ -12,8 +12,8 @@ logger = logging.getLogger("covey")
 class Stalls:
     """One idle thread for the whole run, since the caller's own may be the one that is stuck."""
 
-    def __init__(self, seconds: float, activity: Callable[[], list[str]]) -> None:
-        self._seconds, self._activity = seconds, activity
+    def __init__(self, seconds: float, activity: Callable[[], list[str]], limit: str) -> None:
+        self._seconds, self._activity, self._limit = seconds, activity, limit
         self._longest: dict[str, float] = {}
         self._watched: tuple[str, float, float] | None = None
         self._has_ended = threading.Event()
@@ -49,6 +49,7 @@ class Stalls:
                     reported, factor = watched, 2 * factor
                     busy = self._activity() or ["the server is at work"]
                     logger.warning(
-                        "%s has taken %.0f seconds so far: %s%s. It goes on; faults.timeout would set a limit.",
+                        "%s has taken %.0f seconds so far: %s%s. It goes on; %s sets a limit.",
                         *(name, seconds, "; ".join(busy[:3]), f"; and {len(busy) - 3} more" if busy[3:] else ""),
+                        self._limit,
                     )

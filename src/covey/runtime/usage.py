@@ -23,7 +23,7 @@ class Usage:
         if began >= self._expires:
             memory = threads = 0
             for pid in (os.getpid(), *workers):
-                with suppress(psutil.Error):
+                with suppress(psutil.Error, OSError):
                     process = psutil.Process(pid)
                     info = process.memory_full_info()
                     memory += getattr(info, "pss", info.uss)

@@ -33,6 +33,8 @@ class Flair(Task):
     dataset: ClassVar[str] = "flair"
     labels: Literal["coarse", "fine"] = "coarse"
     crop: Count = 224
+    outputs: Count | None = None
+    """The number of labels. By default that in the data."""
     pretrained: bool | Path = Field(False, exclude=True)
     """True for timm/resnet18.a1_in1k from the Hugging Face Hub, or a safetensors file with torchvision's names."""
 
@@ -50,7 +52,9 @@ class Flair(Task):
 
     @property
     def model(self) -> Callable[[], nn.Module]:
-        return models.ResNet18(norm="batch" if self.pretrained else "group")
+        return models.ResNet18(
+            norm="batch" if self.pretrained else "group", input_shape=(3, self.crop, self.crop), outputs=self.outputs
+        )
 
     @property
     def loss(self) -> Loss:

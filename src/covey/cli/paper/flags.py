@@ -25,7 +25,7 @@ def count_examples(source: "Table") -> int:
     """The training examples in the files that a `[data]` table names."""
     from covey.config.sources import Data
 
-    loaded = Data(**source, partition={"kind": "iid", "clients": 1}).load(Path.cwd(), 0)
+    loaded = Data(**source, partition={"kind": "iid", "clients": 1}).load(Path.cwd(), 0).splits
     if "test" not in loaded:
         raise covey.DataError(f"{source['path']} has no test data. Name the folder that holds all the dataset's files.")
     return int(loaded["data"].sizes.sum())

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from covey.core.files import replace_whole
 from covey.errors import DataError
+from covey.files import replace_whole
 
 FORMAT_VERSION = 1
 MANIFEST = "store.json"

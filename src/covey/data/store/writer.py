@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 
 from covey.core import ClientId
-from covey.core.files import locked, sync
 from covey.data.cache import storing
 from covey.data.columnar import RUN_BYTES
 from covey.data.columns import LARGEST_RECORD
@@ -23,6 +22,7 @@ from covey.data.store.index import IndexWriter
 from covey.data.store.manifest import MANIFEST, read_splits, write_splits
 from covey.data.store.reader import PAGES, ROWS, index_checksum
 from covey.errors import DataError, SettingsError
+from covey.files import locked, sync
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 

@@ -1,0 +1,167 @@
+"""The commands of a real federation."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import covey
+from covey.cli.options import Device, File, Memory, Overwrite, Rounds, Set, as_settings, print_outcome
+
+app = typer.Typer(rich_markup_mode=None)
+
+Url = Annotated[str, typer.Argument(metavar="URL", help="The aggregator, as https://host:port.", show_default=False)]
+Out = Annotated[str, typer.Option(metavar="DIR", help="The run folder.")]
+Identity = Annotated[Path, typer.Option(metavar="DIR", help="The certificate folder.")]
+Proxy = Annotated[str | None, typer.Option(metavar="URL", help="An HTTP proxy. By default that in HTTPS_PROXY.")]
+Threads = Annotated[int | None, typer.Option(help="The compute threads. By default the plan's threads_per_worker.")]
+Enclave = Annotated[
+    bool, typer.Option("--enclave", help="Refuse what an enclave cannot do, such as starting a process.")
+]
+
+_AGGREGATOR, _SITE = Path("authority/aggregator"), Path("identity")
+
+
+def _resources(threads: int | None, **more: object) -> list[str]:
+    return as_settings("resources.", threads=threads, threads_per_worker=threads, **more)
+
+
+@app.command()
+def plan(
+    file: File,
+    data: Annotated[Path | None, typer.Option(metavar="PATH", help="A sample, in place of the file's source.")] = None,
+    settings: Set = None,
+) -> None:
+    """Print an experiment file with all that a federation must be told: sites, sizes, categories and means."""
+    import tomli_w
+
+    from covey.config.text import override
+    from covey.deploy.plan import Plan
+
+    given = Plan(file, settings or ())
+    print(tomli_w.dumps(override(given.table, given.completed(data))), end="")
+
+
+@app.command()
+def serve(
+    file: File,
+    out: Out = "runs/federation",
+    identity: Identity = _AGGREGATOR,
+    host: Annotated[str, typer.Option(help="The address to listen on. By default all.")] = "",
+    port: int = 8443,
+    data: Annotated[Path | None, typer.Option(metavar="PATH", help="Data to trust, for Zeno and FLTrust.")] = None,
+    settings: Set = None,
+    rounds: Rounds = None,
+    threads: Threads = None,
+    memory: Memory = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    checkpoint_seconds: Annotated[float, typer.Option(help="The time between checkpoints.")] = 30.0,
+    enclave: Enclave = False,
+) -> None:
+    """Be the aggregator of a federation: run, resume or extend the plan with its sites."""
+    if enclave:
+        covey.deploy.enclave.keep_limits()
+    overrides = [*(settings or ()), *as_settings("", rounds=rounds), *_resources(threads, memory=memory, device=device)]
+    options: dict[str, Any] = {"overrides": overrides, "overwrite": overwrite, "checkpoint_seconds": checkpoint_seconds}
+    print_outcome(covey.deploy.serve(file, out, identity=identity, host=host, port=port, data=data, **options))
+
+
+@app.command()
+def join(
+    url: Url,
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="This site's files, in place of the plan's.")
+    ] = None,
+    plan: Annotated[Path, typer.Option(metavar="FILE", help="This site's copy of the plan.")] = Path("plan.toml"),
+    identity: Identity = _SITE,
+    out: Annotated[str, typer.Option(metavar="DIR", help="For this site's state, and the last model.")] = "site",
+    proxy: Proxy = None,
+    patience: Annotated[float, typer.Option(min=0, help="The seconds for which to keep trying the aggregator.")] = 3600,
+    settings: Set = None,
+    threads: Threads = None,
+    memory: Memory = None,
+    device: Device = None,
+    enclave: Enclave = False,
+) -> None:
+    """Be a site of a federation, until its run is over."""
+    if enclave:
+        covey.deploy.enclave.keep_limits()
+    overrides = [*(settings or ()), *_resources(threads, memory=memory, device=device)]
+    model = covey.deploy.join(
+        url, plan, data=data, identity=identity, out=out, overrides=overrides, proxy=proxy, patience=patience
+    )
+    print(f"The run is over. The model is {model}")
+
+
+@app.command()
+def status(
+    url: Url = "https://localhost:8443",
+    identity: Annotated[Path | None, typer.Option(metavar="DIR", help="A site's or the aggregator's.")] = None,
+    proxy: Proxy = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show whom the round waits for, and each site's recent times."""
+    found = covey.deploy.status(url, identity=identity or (_AGGREGATOR if _AGGREGATOR.exists() else _SITE), proxy=proxy)
+    print(json.dumps(found) if as_json else _shown(found))
+
+
+def _shown(found: dict[str, Any]) -> str:
+    from covey.data.overview import printable
+
+    rows = [("site", "examples", "last heard", "missed", "recent rounds, s", "")]
+    for name, own in found["sites"].items():
+        notes = ["awaited"] * (name in found["waiting_for"]) + ["SLOWING DOWN"] * own["slowing"]
+        examples = "-" if own["examples"] is None else f"{own['examples']:,}"
+        heard = "never" if own["silent_seconds"] is None else f"{own['silent_seconds']:.0f} s ago"
+        times = " ".join(f"{seconds:.3g}" for seconds in own["recent_seconds"])
+        rows.append((printable(name), examples, heard, str(own["missed"]), times, ", ".join(notes)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    limit = f"deadline {found['deadline']:g} s, quorum {found['quorum']}" if found["deadline"] else "no deadline"
+    head = f"round {found['round']} of {found['rounds']}: {found['phase']} for {found['seconds']:.0f} s ({limit})"
+    return "\n".join([head, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+
+
+@app.command()
+def rehearse(
+    file: File, out: Out = "runs/rehearsal", settings: Set = None, rounds: Rounds = None, overwrite: Overwrite = False
+) -> None:
+    """Run an experiment as a federation on this machine, with real TLS and a process for each client."""
+    overrides = [*(settings or ()), *as_settings("", rounds=rounds)]
+    print_outcome(covey.deploy.rehearse(file, out, overrides=overrides, overwrite=overwrite))
+
+
+@app.command()
+def enclave(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="The plan; with --check, a manifest.", show_default=False)
+    ],
+    join: Annotated[
+        str | None, typer.Option(metavar="URL", help="For a site of this aggregator, and not for it.")
+    ] = None,
+    data: Annotated[Path | None, typer.Option(metavar="PATH", help="The party's data, still in the clear.")] = None,
+    identity: Annotated[Path | None, typer.Option(metavar="DIR", help="The party's certificate folder.")] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("enclave"),
+    port: Annotated[int, typer.Option(help="The aggregator's.")] = 8443,
+    proxy: Annotated[str | None, typer.Option(metavar="URL", help="The site's HTTP proxy.")] = None,
+    threads: Threads = None,
+    key_name: Annotated[str, typer.Option(help="Gramine's key for the encrypted mounts.")] = "_sgx_mrsigner",
+    libgomp: Annotated[bool, typer.Option("--libgomp", help="Preload Gramine's patched libgomp.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Report what is wrong with a manifest of your own.")] = False,
+) -> None:
+    """Write a Gramine manifest for the aggregator or a site, or check one."""
+    if check:
+        findings = covey.deploy.enclave.check(file, threads=threads)
+        print("\n".join(findings) or "Nothing was found.")
+        raise typer.Exit(bool(findings))
+    options: dict[str, Any] = {
+        "port": port,
+        "proxy": proxy,
+        "threads": threads,
+        "key_name": key_name,
+        "libgomp": libgomp,
+    }
+    identity = identity or (_SITE if join else _AGGREGATOR)
+    for path in covey.deploy.enclave.write(file, out, join=join, data=data, identity=identity, **options):
+        print(f"Wrote {path}")

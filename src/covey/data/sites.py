@@ -1,0 +1,108 @@
+"""A real federation's data, as one of its machines sees it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from covey.core import Batch, ClientId, Key
+from covey.data.clients import as_federated
+from covey.data.drawn import Drawn
+from covey.data.examples import Rows
+from covey.data.federated import FederatedData
+from covey.data.views import Shifted
+
+
+class Sites(FederatedData):
+    """All sites' ids. A site holds its own examples; the aggregator holds none, or some that it trusts."""
+
+    def __init__(self, ids: Sequence[ClientId], held: FederatedData | None, site: ClientId | None = None) -> None:
+        self._ids, self.held, self.site = tuple(ids), held, site
+        self._told: Mapping[ClientId, int] = {}
+
+    @property
+    def client_ids(self) -> Sequence[ClientId]:
+        return self._ids
+
+    def size(self, client: ClientId) -> int:
+        """Zero for a site that has not said."""
+        if client not in self._positions:
+            raise self._unknown(client)
+        return self._own.size(client) if client == self.site else self._told.get(client, 0)
+
+    def tell(self, sizes: Mapping[ClientId, int]) -> None:
+        self._told = sizes
+        for worked_out in ("sizes", "_ends"):
+            vars(self).pop(worked_out, None)
+
+    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
+        return self._own.read(client, rows, key)
+
+    def batches(self, client: ClientId, batch_size: int, **options: Any) -> Iterator[Batch]:
+        return self._own.batches(client, batch_size, **options)
+
+    def in_round(self, round: int) -> FederatedData:
+        return self.changed(lambda held: held.in_round(round))
+
+    def seeded(self, seed: int) -> FederatedData:
+        return self.changed(lambda held: held.seeded(seed))
+
+    def changed(self, change: Callable[[FederatedData], FederatedData]) -> Self:
+        if self.held is None or (held := change(self.held)) is self.held:
+            return self
+        return type(self)(self._ids, held, self.site)
+
+    @property
+    def _own(self) -> FederatedData:
+        assert self.held is not None
+        assert self.site is not None, "the aggregator reads no site's data"
+        return self.held
+
+
+def is_elsewhere(data: FederatedData) -> bool:
+    """Whether this is an aggregator, which can read no client's examples."""
+    return isinstance(data, Sites) and data.site is None
+
+
+class _Renamed(Shifted):
+    def __init__(self, source: FederatedData, client: ClientId) -> None:
+        super().__init__(source)
+        self._client, self._was = client, source.client_ids[0]
+
+    @property
+    def client_ids(self) -> Sequence[ClientId]:
+        return (self._client,)
+
+    def size(self, client: ClientId) -> int:
+        return self._source.size(self._was)
+
+    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
+        return self._source.read(self._was, rows, key)
+
+    def batches(self, client: ClientId, batch_size: int, **options: Any) -> Iterator[Batch]:
+        return self._source.batches(self._was, batch_size, **options)
+
+    def prefetch(self, clients: Any) -> None:
+        """It is read at once."""
+
+    def _in_source(self, rows: Rows) -> Rows:
+        return rows
+
+    _shifts = np.zeros(1, np.int64)
+
+
+def own_files(dataset: Any, site: ClientId) -> FederatedData:
+    """What a site's operator names is all that site's, unless one of its clients has the site's name."""
+    data = as_federated(dataset)
+    if site in data.client_ids:
+        return data.subset([site]) if len(data.client_ids) > 1 else data
+    return _Renamed(data, site) if len(data.client_ids) == 1 else Drawn(data, site)
+
+
+def own_part(dataset: Any, site: ClientId, sites: Sequence[ClientId]) -> FederatedData:
+    """Of data that all sites hold. A split that is not by site is shared out, so that each example counts once."""
+    data = as_federated(dataset)
+    if site in data.client_ids:
+        return data.subset([site])
+    total = 0 if any(own in data.client_ids for own in sites) else int(data.sizes.sum())
+    return Drawn(data, site, np.array_split(np.arange(total), len(sites))[sites.index(site)])

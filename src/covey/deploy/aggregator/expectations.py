@@ -1,0 +1,60 @@
+"""What a site's answer must look like."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from covey.core import BUFFERS, DELTA, PooledMetric, Role
+from covey.deploy import wire
+from covey.deploy.protocol import Refusal, Result, Task
+from covey.engine.job import Job
+
+_COUNT_BYTES = 2**26
+"""The most that the counts of pooled metrics may take."""
+_FLOATS = {torch.float64: np.float64, torch.float32: np.float32, torch.float16: np.float16}
+
+
+class Expectations:
+    def __init__(self, job: Job) -> None:
+        layout, self._metrics = job.blueprint.layout, job.metrics
+        plain = {
+            name: (layout.size(role), layout.dtype(role))
+            for name, role in ((DELTA, Role.TRAINED), (BUFFERS, Role.AVERAGED))
+        }
+        schema = job.channel.schema if job.channel else {**plain, **job.extras}
+        self._update: wire.Forms = {name: ((length,), dtype) for name, (length, dtype) in schema.items()}
+        self._pooled = {name for name, own in job.metrics.items() if isinstance(own, PooledMetric)}
+
+    def check_length(self, task: Task, length: int | None) -> None:
+        counts: wire.Forms = {"": ((_COUNT_BYTES * bool(self._pooled),), torch.uint8)}
+        most = wire.most_bytes(self._update if task.kind == "update" else counts)
+        if length is None:
+            raise Refusal(411, "malformed", "Its answer does not state its length.")
+        if length > most:
+            raise Refusal(413, "oversized", f"Its answer has {length:,} bytes, and this model's have at most {most:,}.")
+
+    def check_head(self, task: Task, head: object, forms: wire.Forms) -> None:
+        result = Result.parse(head)
+        if result.flaw:
+            raise Refusal(422, result.flaw, f"It reports that it has no update: {result.flaw}.")
+        if task.kind != "update":
+            size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms.values())
+            if not forms.keys() <= self._pooled or size > _COUNT_BYTES:
+                raise wire.Unsound("its tensors are not the counts of the plan's metrics")
+        elif forms != self._update:
+            raise wire.Unsound(f"its tensors are not {_shown(self._update)}")
+        elif not result.weight > 0:
+            raise Refusal(422, "weight not positive and finite", "Its update's weight is not positive.")
+
+    def check_piece(self, piece: wire.Piece, dtype: torch.dtype) -> None:
+        """The round's own screening still follows, and also sees values that are finite and too large."""
+        if dtype in _FLOATS and not np.isfinite(np.frombuffer(piece.values, _FLOATS[dtype])).all():
+            raise Refusal(422, "values not finite", f"Its {piece.name!r} has values that are not finite.")
+
+
+def _shown(forms: Mapping[str, tuple[tuple[int, ...], torch.dtype]]) -> str:
+    return ", ".join(
+        f"{name} {str(dtype).removeprefix('torch.')}{list(shape)}" for name, (shape, dtype) in forms.items()
+    )

@@ -1,0 +1,55 @@
+"""Who is let in. TLS has turned away those whom the authority does not know, or whose certificate had expired."""
+
+import functools
+import logging
+from datetime import UTC, datetime
+
+from cryptography import x509
+
+from covey.deploy.identity import CERTIFICATE, RENEW, REVOKED, Identity, Party
+from covey.deploy.protocol import Refusal
+from covey.errors import SettingsError
+
+logger = logging.getLogger("covey")
+
+
+class Gate:
+    """It is asked at each request, since a connection may outlast its certificate."""
+
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
+        self._stamps: object = None
+        self.context, self._revoked = identity.context(serving=True), identity.revoked()
+
+    def admit(self, certificate: bytes) -> Party:
+        self.refresh()
+        party = _party(certificate)
+        if party.serial in self._revoked:
+            raise Refusal(403, "revoked", "Its certificate has been revoked.")
+        if party.expires < datetime.now(UTC):
+            raise Refusal(403, "expired", f"Its certificate expired on {party.expires:%F}. {RENEW}")
+        return party
+
+    def name(self, certificate: bytes) -> str:
+        return _party(certificate).name
+
+    def refresh(self) -> None:
+        """Take up a new list of revoked certificates, or a renewed one of its own. An older list brings no one back."""
+        try:
+            stats = [(self._identity.folder / name).stat() for name in (REVOKED, CERTIFICATE)]
+            stamps: object = [(own.st_ino, own.st_size, own.st_mtime_ns) for own in stats]
+        except OSError:
+            stamps = "missing"
+        if stamps != self._stamps:
+            self._stamps = stamps
+            try:
+                self._revoked |= self._identity.revoked()
+                self._identity.context(serving=True)  # a failed load would spoil the one in use
+                self._identity.load_into(self.context)
+            except SettingsError as error:
+                logger.warning("%s Until then the aggregator goes on with what it had.", error)
+
+
+@functools.lru_cache(maxsize=1024)
+def _party(certificate: bytes) -> Party:
+    return Party.of(x509.load_der_x509_certificate(certificate))

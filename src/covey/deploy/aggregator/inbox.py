@@ -1,0 +1,118 @@
+"""The sites' answers on disk, kept until the checkpoints cover them. A restart replays its rounds from here."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from torch import Tensor
+
+from covey.deploy import wire
+from covey.deploy.protocol import Result
+from covey.errors import StorageError
+from covey.files import sync
+from covey.runs.files import FORMAT_VERSION, check_version, write_whole, writing
+
+Outcomes = dict[str, str | None]
+"""For each site that has answered, why it was refused. None if it was accepted."""
+
+
+class Inbox:
+    def __init__(self, run_folder: Path, sites: Sequence[str], plan: str, *, afresh: bool) -> None:
+        self._folder, self._roll = run_folder / "inbox", run_folder / "sites.json"
+        self._numbers = {site: number for number, site in enumerate(sites)}  # names are users' text
+        self._pruned = 0
+        roll = None if afresh else self._read(self._roll)
+        if roll:
+            check_version(self._roll, roll["format_version"])
+        if not roll or roll["plan"] != plan:
+            self.discard()
+            roll = {"format_version": FORMAT_VERSION, "plan": plan, "run": secrets.token_hex(16), "sizes": {}}
+        self._entries, self.run = roll, str(roll["run"])
+        with writing(self._folder):
+            self._folder.mkdir(0o700, exist_ok=True)
+            for partial in self._folder.glob("*.partial"):
+                partial.unlink()
+
+    @property
+    def sizes(self) -> Mapping[str, Mapping[str, int]]:
+        """Each site that has ever joined, and its examples in each split."""
+        return dict(self._entries["sizes"])
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._entries.get("has_begun"))
+
+    def enrol(self, site: str, sizes: Mapping[str, int]) -> None:
+        self._amend(sizes={**self.sizes, site: sizes})
+
+    def begin(self) -> None:
+        self._amend(has_begun=True)
+
+    def recall(self, task: str, sites: Sequence[str]) -> tuple[Outcomes, bool]:
+        """What an earlier process had of this task, and whether it had stopped waiting."""
+        if (closed := self._read(self._folder / f"{task}.closed")) is not None:
+            return closed, True
+        return {site: None for site in sites if self._path(task, site).exists()}, False
+
+    def close(self, task: str, outcomes: Outcomes) -> None:
+        write_whole(self._folder / f"{task}.closed", json.dumps(outcomes).encode())
+
+    @contextmanager
+    def receiving(self) -> Iterator[IO[bytes]]:
+        path = self._folder / f"{secrets.token_hex(8)}.partial"
+        try:
+            with path.open("xb") as file:
+                yield file
+        finally:
+            path.unlink(missing_ok=True)
+
+    def flush(self, file: IO[bytes]) -> None:
+        file.flush()
+        os.fsync(file.fileno())
+
+    def keep(self, file: IO[bytes], task: str, site: str) -> None:
+        Path(file.name).replace(self._path(task, site))
+        with suppress(OSError):  # not every system can sync a folder
+            sync(self._folder)
+
+    def read(self, task: str, site: str) -> tuple[Result, dict[str, Tensor]]:
+        path = self._path(task, site)
+        try:
+            with path.open("rb", buffering=0) as file:
+                head, tensors = wire.read(file, lambda *_: None)
+            return Result.parse(head), tensors
+        except (OSError, wire.Damaged, wire.Unsound) as error:
+            raise StorageError(
+                f"{path} is damaged ({error}). Delete it and any {task}.closed, and the site is asked again."
+            ) from None
+
+    def prune(self, round: int) -> None:
+        """No restart goes back before the end of this round."""
+        if round > self._pruned:
+            for path in self._folder.glob("*-*"):
+                if (number := path.name.partition("-")[0]).isdigit() and int(number) <= round:
+                    path.unlink(missing_ok=True)
+            self._pruned = round
+
+    def discard(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _amend(self, **entries: object) -> None:
+        write_whole(self._roll, json.dumps(self._entries | entries, indent=2).encode())
+        self._entries = self._entries | entries
+
+    def _path(self, task: str, site: str) -> Path:
+        return self._folder / f"{task}-{self._numbers[site]}.result"
+
+    def _read(self, path: Path) -> Any:
+        try:
+            return json.loads(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise StorageError(f"{path} is damaged ({error}). Restore it, or start afresh with --overwrite.") from None

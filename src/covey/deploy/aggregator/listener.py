@@ -1,0 +1,87 @@
+"""One port, one event loop on a thread of its own, and a fixed pool for the disk."""
+
+import asyncio
+import os
+import socket
+import threading
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from covey.deploy.aggregator.gate import Gate
+from covey.errors import SettingsError
+
+T = TypeVar("T")
+
+DISK_THREADS = 2
+
+
+def bound(host: str, port: int) -> socket.socket:
+    """An empty host is every interface."""
+    try:
+        is_dual = not host and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=1024, dualstack_ipv6=is_dual)
+    except (OSError, OverflowError) as error:
+        why = os.strerror(number) if (number := getattr(error, "errno", 0) or 0) > 0 else error
+        raise SettingsError(f"Cannot listen on {host or '*'}:{port}: {why}. Choose another --host or --port.") from None
+
+
+class Listener:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._aborted: Future[Any] = Future()
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run it on the loop, from another thread."""
+        running = asyncio.run_coroutine_threadsafe(work, self._loop)
+        wait([running, self._aborted], return_when=FIRST_COMPLETED)
+        return (running if running.done() else self._aborted).result()
+
+    def abort(self, error: Exception) -> None:
+        """Have `wait` raise this."""
+        self._aborted.set_exception(error)
+
+    @contextmanager
+    def serving(self, application: web.Application, gate: Gate, port: socket.socket) -> Iterator[None]:
+        pool, barrier = ThreadPoolExecutor(DISK_THREADS, "covey-disk"), threading.Barrier(DISK_THREADS)
+        list(pool.map(lambda _: barrier.wait(), range(DISK_THREADS)))  # so that none starts in some later round
+        self._loop.set_default_executor(pool)
+        thread = threading.Thread(target=self._loop.run_forever, name="covey-https", daemon=True)
+        thread.start()
+        runner = web.AppRunner(
+            application, access_log=None, auto_decompress=False, shutdown_timeout=0.25, read_bufsize=2**19
+        )
+
+        async def renewing() -> None:
+            """With an expired certificate no request would ever come to prompt it."""
+            while True:
+                await asyncio.sleep(5)
+                gate.refresh()
+
+        async def start() -> "asyncio.Task[None]":
+            await runner.setup()
+            await web.SockSite(runner, port, ssl_context=gate.context).start()
+            return asyncio.create_task(renewing())
+
+        async def stop() -> None:
+            transports = [own.transport for own in runner.server.connections] if runner.server else []
+            await runner.cleanup()
+            for transport in filter(None, transports):
+                transport.abort()
+            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
+        try:
+            self._renewing = self.wait(start())
+            yield
+        finally:
+            asyncio.run_coroutine_threadsafe(stop(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            thread.join()
+            pool.shutdown()
+            self._loop.close()

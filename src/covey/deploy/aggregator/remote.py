@@ -1,0 +1,158 @@
+"""The executor whose workers are the sites."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core import ClientId, PooledMetric, State, Update
+from covey.data.sites import Sites
+from covey.deploy.aggregator.board import Board
+from covey.deploy.aggregator.downloads import Edition
+from covey.deploy.aggregator.listener import Listener
+from covey.deploy.aggregator.routes import Routes
+from covey.deploy.protocol import Result, Task
+from covey.engine.evaluation import Scores, Shard
+from covey.engine.job import Job
+from covey.engine.worker import Block, BlockResult, Broadcast
+from covey.errors import listed
+from covey.runtime.executor import Executor, Setup
+
+logger = logging.getLogger("covey")
+
+
+class Remote(Executor):
+    """A client's state stays at its site. In its place the run keeps the round in which it was made."""
+
+    limit = "federation.deadline"
+
+    def __init__(self, job: Job, sites: Mapping[str, ClientId]) -> None:
+        self._job, self._sites = job, sites
+        self._board: Board | None = None
+
+    def attach(self, listener: Listener, board: Board, routes: Routes, safe_round: Callable[[], int]) -> None:
+        """`safe_round` gives the earliest round that a restart could go back to."""
+        self._wait, self._board, self._routes, self._safe_round = listener.wait, board, routes, safe_round
+
+    def start(self, setup: Setup) -> None:
+        """Each site sets up its own worker, from the plan and the code that it holds."""
+        assert self._board
+        if not self._board.inbox.has_begun:
+            self._wait(self._board.gather(needs_all=bool(self._job.rule.extras(1, torch.float32))))
+        self._learn_sizes()
+
+    def map(self, shared: Broadcast, tasks: Iterable[Any]) -> Iterator[Any]:
+        tasks = list(tasks)
+        if tasks:
+            self._publish(shared)
+            yield from (self._train if isinstance(tasks[0], Block) else self._evaluate)(shared, tasks)
+        self._learn_sizes()
+
+    def dismiss(self, shared: Broadcast, state_of: Callable[[ClientId], State | None]) -> None:
+        assert self._board
+        self._publish(shared)
+        counted = {site: _counted(state_of(self._sites[site])) for site in self._board.inbox.sizes}
+        self._wait(
+            self._board.dismiss(
+                {site: Task(kind="done", round=shared.round, counted=own) for site, own in counted.items()}
+            )
+        )
+
+    def close(self) -> None:
+        """The sites are not this process's to end."""
+
+    def activity(self) -> list[str]:
+        waiting = self._board.status()["waiting_for"] if self._board else []
+        return [f"it waits for {listed('site', waiting)}"] * bool(waiting)
+
+    def _publish(self, shared: Broadcast) -> None:
+        assert self._board
+        if not (earlier := self._routes.edition) or earlier.round != shared.round:
+            self._routes.edition = Edition(shared, earlier)
+            self._board.inbox.prune(self._safe_round())
+
+    def _answers(
+        self, tasks: Mapping[str, Task]
+    ) -> Iterator[tuple[ClientId, tuple[Result, dict[str, Tensor]] | str | None]]:
+        """In the tasks' order, each as soon as it is there: the answer, why it was refused, or None if none came."""
+        assert self._board
+        self._wait(self._board.open(tasks))
+        for site, task in tasks.items():
+            outcome = self._wait(self._board.outcome(site))
+            yield self._sites[site], self._board.inbox.read(task.name, site) if outcome is True else outcome or None
+        self._wait(self._board.closed())
+
+    def _train(self, shared: Broadcast, blocks: list[Block]) -> Iterator[BlockResult]:
+        assert self._board
+        round, clients = blocks[0].round, {client: own for block in blocks for client, own in block.clients.items()}
+        tasks = {
+            str(client): Task(kind="update", round=round, counted=_counted(own)) for client, own in clients.items()
+        }
+        for client, answer in self._answers(tasks):
+            if answer is None:
+                yield BlockResult(missed=[client])
+            elif answer == "failed":
+                yield BlockResult(
+                    [Update((client,), 0.0, {}, error=f"The site {client!r} has the error in its own log.")]
+                )
+            elif isinstance(answer, str):
+                yield BlockResult([Update((client,), 0.0, {}, flaw=answer)])
+            else:
+                result, tensors = answer
+                weights = {
+                    "examples": self._board.inbox.sizes[str(client)]["train"],
+                    "uniform": 1,
+                    "tokens": result.weight,
+                }
+                states = {client: {"local": {"round": torch.tensor(round)}}} if result.keeps_state else {}
+                yield BlockResult([Update((client,), weights[self._job.weighting], tensors, result.tally)], states)
+                del answer, tensors  # before the next one is read
+
+    def _evaluate(self, shared: Broadcast, shards: list[Shard]) -> Iterator[Scores]:
+        """Each site is asked once, for all its shards."""
+        split, pieces, local = shards[0].split, defaultdict(list), dict[ClientId, State]()
+        for shard in shards:
+            local |= shard.local or {}
+            for client, rows in shard.spans:
+                pieces[client].append(rows)
+        tasks = {
+            str(client): Task(
+                kind=split,
+                round=shared.round,
+                counted=_counted({"local": local[client]} if client in local else None),
+                rows=None
+                if sum(map(len, rows)) == self._job.splits[split].size(client)
+                else np.concatenate(rows).tolist(),
+                personalized=shards[0].local is not None,
+            )
+            for client, rows in pieces.items()
+        }
+        forms: dict[str, object] = {}
+        for client, answer in self._answers(tasks):
+            if isinstance(answer, tuple) and all(self._adds_up(*counts, forms) for counts in answer[1].items()):
+                yield Scores({client: answer[0].tally}, answer[1])
+            else:
+                logger.warning("Round %d: the %s figures lack the site %r.", shared.round, split, client)
+
+    def _adds_up(self, name: str, counts: Tensor, forms: dict[str, object]) -> bool:
+        metric = self._job.metrics[name]
+        assert isinstance(metric, PooledMetric)
+        try:
+            metric.figures(counts)
+        except Exception:
+            return False
+        return forms.setdefault(name, (counts.shape, counts.dtype)) == (counts.shape, counts.dtype)
+
+    def _learn_sizes(self) -> None:
+        assert self._board
+        for split, data in self._job.splits.items():
+            assert isinstance(data, Sites)
+            data.tell({self._sites[site]: own.get(split, 0) for site, own in self._board.inbox.sizes.items()})
+
+
+def _counted(state: State | None) -> int:
+    return int(state["local"]["round"]) if state else 0

@@ -1,0 +1,211 @@
+"""The aggregator's five routes."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import IO, Any
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+from xxhash import xxh3_64
+
+from covey.deploy import wire
+from covey.deploy.aggregator.board import Board
+from covey.deploy.aggregator.downloads import Edition
+from covey.deploy.aggregator.expectations import Expectations
+from covey.deploy.aggregator.gate import Gate
+from covey.deploy.identity import Party
+from covey.deploy.plan import differences, digest
+from covey.deploy.protocol import HEARTBEAT_SECONDS, JSON_BYTES, ROOT, SESSION, VERSION, Joining, Refusal, Task
+from covey.errors import StorageError
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_POLL_SECONDS = 30
+_SILENT_SECONDS = 120
+"""A transfer in which no chunk passes for so long is given up. Its site may try again."""
+
+
+class Routes:
+    def __init__(
+        self, board: Board, gate: Gate, expectations: Expectations, terms: Mapping[str, Any], rounds: int
+    ) -> None:
+        self._board, self._gate, self._expectations, self._terms = board, gate, expectations, terms
+        self._rounds, self._sessions = rounds, {site: secrets.token_hex(16) for site in board.sites}
+        self._transfers: dict[str, asyncio.Task[Any] | None] = {}
+        self.edition: Edition | None = None
+
+    def application(self) -> web.Application:
+        application = web.Application(middlewares=[self._guarded], client_max_size=JSON_BYTES)
+        application.add_routes(
+            [
+                web.get(f"{ROOT}/status", self._status),
+                web.post(f"{ROOT}/join", self._join),
+                web.get(f"{ROOT}/task", self._task),
+                web.get(ROOT + r"/model/{round:\d{1,12}}", self._model),
+                web.get(ROOT + "/result/{task}", self._is_wanted),
+                web.put(ROOT + "/result/{task}", self._result),
+            ]
+        )
+        return application
+
+    @web.middleware
+    async def _guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """No body has been read yet."""
+        tls = request.get_extra_info("ssl_object")
+        if tls is None:  # it has hung up already
+            raise web.HTTPForbidden
+        request["certificate"] = tls.getpeercert(binary_form=True)
+        try:
+            try:
+                self._party(request)
+                return await handler(request)
+            except web.HTTPException as error:
+                raise Refusal(
+                    error.status, "protocol", f"{error.reason}. The aggregator speaks version {VERSION}."
+                ) from None
+            except wire.Unsound as error:
+                raise Refusal(400, "malformed", f"Its message is malformed: {error}.") from None
+            except (
+                wire.Damaged,
+                EOFError,
+                TimeoutError,
+                ConnectionError,
+                HttpProcessingError,
+                web.RequestPayloadError,
+            ) as error:
+                raise Refusal(408, "damaged", f"Its transfer failed: {error or 'it fell silent'}.") from None
+            except (OSError, StorageError) as error:
+                raise Refusal(507, "storage", f"The aggregator cannot store it: {error}") from None
+        except Refusal as refusal:
+            if refusal.code not in ("session", "outdated"):
+                with suppress(StorageError):
+                    self._board.audit.refusal(self._gate.name(request["certificate"]), refusal.code, refusal.reason)
+            return web.json_response({"code": refusal.code, "reason": refusal.reason}, status=refusal.status)
+
+    def _party(self, request: web.Request) -> Party:
+        party = self._gate.admit(request["certificate"])
+        if party.role != "aggregator" and (party.role != "site" or party.name not in self._sessions):
+            raise Refusal(403, "unknown", f"The aggregator's plan has no site {party.name!r}.")
+        return party
+
+    def _site(self, request: web.Request, *, has_joined: bool = True) -> str:
+        party = self._party(request)
+        if party.role != "site":
+            raise Refusal(403, "unknown", "Only a site's certificate can take part.")
+        if has_joined and request.headers.get(SESSION) != self._sessions[party.name]:
+            raise Refusal(428, "session", "It has not joined since the aggregator started.")
+        self._board.seen[party.name] = time.monotonic()
+        return party.name
+
+    def _only_transfer(self, site: str) -> None:
+        """A site has one at a time. An older one hangs on a connection that it has given up."""
+        if (older := self._transfers.get(site)) and not older.done() and older is not asyncio.current_task():
+            older.cancel()
+        self._transfers[site] = asyncio.current_task()
+
+    async def _status(self, request: web.Request) -> web.StreamResponse:
+        return web.json_response({"rounds": self._rounds, **self._board.status()})
+
+    async def _join(self, request: web.Request) -> web.StreamResponse:
+        site = self._site(request, has_joined=False)
+        async with asyncio.timeout(_SILENT_SECONDS):
+            joining = Joining.parse(await request.read())
+        if found := differences(joining.terms, self._terms):
+            raise Refusal(
+                409, "plan", f"Its plan is not the aggregator's: {'; '.join(found[:3])}. Use the same on both."
+            )
+        if not joining.sizes.get("train"):
+            raise wire.Unsound("it has no training examples")
+        await self._board.enrol(site, {str(split): size for split, size in joining.sizes.items()})
+        serial = f"{self._party(request).serial:x}"
+        self._board.audit.note("joined", site=site, serial=serial, address=request.remote, plan=digest(self._terms))
+        return web.json_response({"run": self._board.inbox.run, "session": self._sessions[site]})
+
+    async def _task(self, request: web.Request) -> web.StreamResponse:
+        """Line feeds fill the wait, so that no proxy takes the connection for idle."""
+        site, task = self._site(request), None
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        await response.prepare(request)
+        with suppress(Refusal, ConnectionError):  # a site that is revoked meanwhile is told at its next request
+            for _ in range(_POLL_SECONDS // HEARTBEAT_SECONDS):
+                found = await self._board.task_for(site, HEARTBEAT_SECONDS)
+                if self._site(request) and (task := found):
+                    break
+                await response.write(b"\n")
+        with suppress(ConnectionError):
+            await response.write_eof((task or Task(kind="wait")).model_dump_json().encode())
+        return response
+
+    async def _model(self, request: web.Request) -> web.StreamResponse:
+        site, edition, has = self._site(request), self.edition, request.query.get("has", "")[:12]
+        if not edition or edition.round != int(request.match_info["round"]):
+            raise Refusal(409, "outdated", "The aggregator has moved on to another model.")
+        self._only_transfer(site)
+        message = await asyncio.to_thread(edition.message, int(has)) if has.isdecimal() else edition.message(None)
+        response = web.StreamResponse(headers={"Content-Length": str(message.nbytes)})
+        await response.prepare(request)
+        try:
+            for piece in message.pieces:
+                if edition is not self.edition:  # or a slow site would keep an old model in memory
+                    raise ConnectionAbortedError
+                async with asyncio.timeout(_SILENT_SECONDS):
+                    await response.write(piece)
+                self._site(request)
+        except (Refusal, ConnectionError, TimeoutError):
+            if request.transport:
+                request.transport.abort()
+        return response
+
+    async def _is_wanted(self, request: web.Request) -> web.StreamResponse:
+        self._board.wanted(self._site(request), request.match_info["task"])
+        return web.json_response({})
+
+    async def _result(self, request: web.Request) -> web.StreamResponse:
+        site, name, board = self._site(request), request.match_info["task"], self._board
+        task = board.wanted(site, name)
+        self._only_transfer(site)
+        try:
+            self._expectations.check_length(task, request.content_length)
+            if task.kind == "done":
+                await board.settle(site, name, None)
+                return web.json_response({})
+            with board.inbox.receiving() as file:
+                checksum = await self._receive(request, task, file)
+                self._transfers[site] = None  # it is whole, so nothing may cut it off now
+                await asyncio.to_thread(board.inbox.flush, file)
+                self._site(request)
+                await board.settle(site, name, None, lambda: asyncio.to_thread(board.inbox.keep, file, name, site))
+        except (wire.Unsound, Refusal) as error:
+            if not isinstance(error, Refusal) or error.status in (411, 413, 422):  # the same again would fare no better
+                await board.settle(site, name, getattr(error, "code", "malformed"))
+            raise
+        board.audit.note("accepted", site=site, task=name, bytes=request.content_length, checksum=checksum)
+        return web.json_response({})
+
+    async def _receive(self, request: web.Request, task: Task, file: IO[bytes]) -> str:
+        """Check the answer as it goes to disk, with one chunk in memory. Returns a checksum of its frames."""
+        parser, frames = wire.Parser(lambda *opening: self._expectations.check_head(task, *opening)), xxh3_64()
+        left = request.content_length or 0
+
+        async def read(length: int) -> bytes:
+            nonlocal left
+            if (left := left - length) < 0:
+                raise wire.Unsound("it ends before its tensors do")
+            async with asyncio.timeout(_SILENT_SECONDS):
+                return await request.content.readexactly(length)
+
+        def store(frame: bytes, content: bytes) -> None:
+            if piece := parser.chunk(memoryview(content)):
+                self._expectations.check_piece(piece, parser.forms[piece.name][1])
+            file.writelines((frame, content))
+
+        while not parser.is_done:
+            frames.update(frame := await read(wire.FRAME.size))
+            await asyncio.to_thread(store, frame, await read(parser.length(frame)))
+            self._board.wanted(self._site(request), task.name)
+        if left:
+            raise wire.Unsound("it goes on after its tensors")
+        return frames.hexdigest()

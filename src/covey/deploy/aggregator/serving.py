@@ -1,0 +1,82 @@
+"""`serve`: the usual run, with the sites as its executor."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from covey.deploy.aggregator.audit import Audit
+from covey.deploy.aggregator.board import Board
+from covey.deploy.aggregator.expectations import Expectations
+from covey.deploy.aggregator.gate import Gate
+from covey.deploy.aggregator.inbox import Inbox
+from covey.deploy.aggregator.listener import Listener, bound
+from covey.deploy.aggregator.remote import Remote
+from covey.deploy.aggregator.routes import Routes
+from covey.deploy.identity import Identity
+from covey.deploy.plan import Plan, digest
+from covey.errors import CoveyError, SettingsError
+from covey.runs.folder import RunFolder
+from covey.runs.run import Run
+from covey.training import RunOptions, Training
+
+logger = logging.getLogger("covey")
+
+Place = str | os.PathLike[str]
+
+
+def serve(
+    plan: Place,
+    out: Place,
+    *,
+    identity: Place = "authority/aggregator",
+    host: str = "",
+    port: int = 8443,
+    data: Place | None = None,
+    overrides: Iterable[str] = (),
+    overwrite: bool = False,
+    progress: bool = True,
+    checkpoint_seconds: float = 30.0,
+    callbacks: Iterable[Callable[[Run], object]] = (),
+    on_listening: Callable[[int, Callable[[CoveyError], None]], object] | None = None,
+) -> Run:
+    """Run, resume or extend the plan with its sites. `data` is only for a rule that needs some to trust.
+
+    `on_listening` is told the port, which the system chooses if it is 0. It is also given a function by which any
+    thread can end the run with an error.
+    """
+    gate, callbacks = Gate(Identity(identity, "aggregator")), list(callbacks)
+    party = Plan(plan, overrides).for_aggregator(data)
+    file, prepared, folder = party.file, party.prepared, RunFolder(out)
+    if file.rounds is None:
+        raise SettingsError("How many rounds? Put rounds = 100 at the top of the file, or pass --rounds.")
+    remote, listener = Remote(prepared.job, party.sites), Listener()
+    options = RunOptions(
+        rounds=file.rounds,
+        out=Path(out),
+        execution=party.execution,
+        executor=remote,
+        overwrite=overwrite,
+        progress=progress,
+        checkpoint_seconds=checkpoint_seconds,
+    )
+    with ExitStack() as held:
+        socket = held.enter_context(bound(host, port))
+        training = held.enter_context(Training(prepared, options))
+        inbox = Inbox(folder.path, list(party.sites), digest(party.terms), afresh=overwrite)
+        audit, port = Audit(folder.path / "audit.jsonl"), socket.getsockname()[1]
+        board = Board(list(party.sites), file.federation, inbox, audit)
+        routes = Routes(board, gate, Expectations(prepared.job), party.terms, file.rounds)
+        remote.attach(listener, board, routes, folder.checkpoints.oldest_round)
+        held.enter_context(listener.serving(routes.application(), gate, socket))
+        audit.note("started", run=inbox.run, plan=digest(party.terms), round=training.broadcast.round, port=port)
+        logger.info("Listening on port %d for %s.", port, ", ".join(party.sites))
+        if on_listening:
+            on_listening(port, listener.abort)
+        run = training.run(callbacks)
+        training.save()
+        remote.dismiss(training.broadcast, training.state_of)
+        audit.note("finished", round=run.round)
+        inbox.discard()
+    return run

@@ -1,0 +1,215 @@
+"""A manifest for the aggregator or a site, and one for a courier that fills and empties its encrypted mounts."""
+
+import math
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from covey.deploy.enclave.limits import caps, threads_needed
+from covey.errors import SettingsError
+
+Place = str | os.PathLike[str]
+
+_STACK_MIB = 4
+_SEALED = ("identity", "data", "run")
+_RUNTIME = "{{ gramine.runtimedir() }}"
+"""The one expression that `gramine-manifest` fills in."""
+
+_COURIER = """
+import os, shutil
+def copy(source, target):
+    if os.path.isdir(source):
+        os.makedirs(target, exist_ok=True)
+        for name in os.listdir(source):
+            copy(f"{source}/{name}", f"{target}/{name}")
+    elif os.path.exists(source):
+        with open(source, "rb") as old, open(target, "wb", opener=lambda *how: os.open(*how, 0o600)) as new:
+            shutil.copyfileobj(old, new)
+for name in ("identity", "data"):
+    copy(f"/plain/{name}", f"/sealed/{name}")
+for name in ("model.safetensors", "metrics.jsonl", "audit.jsonl"):
+    copy(f"/sealed/run/{name}", f"/plain/{name}")
+"""
+
+
+def write(
+    plan: Place,
+    out: Place = "enclave",
+    *,
+    identity: Place,
+    join: str | None = None,
+    data: Place | None = None,
+    port: int = 8443,
+    proxy: str | None = None,
+    threads: int | None = None,
+    key_name: str = "_sgx_mrsigner",
+    libgomp: bool = False,
+) -> list[Path]:
+    """The two templates, for this machine's Python. With `join`, the aggregator's address, they are a site's.
+
+    The party is prepared as it will be inside, on the data in the clear, so that its resource plan sizes the enclave.
+    """
+    from covey.deploy.identity import Identity
+    from covey.deploy.plan import Plan
+    from covey.deploy.site.link import Link
+    from covey.runs.files import write_whole, writing
+
+    overrides = [f"resources.{name}={threads}" for name in ("threads", "threads_per_worker") if threads]
+    given, own = Plan(plan, [*overrides, "resources.device=cpu"]), Identity(identity, "site" if join else "aggregator")
+    if join:
+        Link(join, own, proxy, 0)  # which checks both addresses
+        if data is None:
+            raise SettingsError("Name the site's data with --data, so that it gets an encrypted mount.")
+    party = given.for_site(own.party.name, data) if join else given.for_aggregator(data)
+    resources = party.prepared.plan(party.execution)[1]
+    threads, memory = resources.threads_per_worker, resources.memory + resources.state_bytes
+
+    arguments = (
+        ["join", join, "--plan", str(given.folder / given.path.name)]
+        if join
+        else ["serve", str(given.folder / given.path.name)]
+    )
+    arguments += ["--proxy", proxy] if join and proxy else [] if join else ["--port", str(port)]
+    arguments += ["--data", f"/sealed/data/{Path(data).name}"] if data else []
+    arguments += [
+        "--identity",
+        "/sealed/identity",
+        "--out",
+        "/sealed/run",
+        "--threads",
+        str(threads),
+        "--device",
+        "cpu",
+    ]
+    # Mapped libraries take enclave pages too, and the estimate is rough.
+    size = 2 ** math.ceil(
+        math.log2((2 * memory + _library_bytes() + 2 * threads_needed(threads) * _STACK_MIB * 2**20) / 2**30)
+    )
+    arguments += ["--memory", str(2 * memory), "--enclave"]
+
+    folder, held = Path(out).expanduser().resolve(), given.files()
+    common = _Manifest(folder, key_name, threads, libgomp)
+    texts = {
+        "covey": common.text(
+            ["-m", "covey", *arguments],
+            f"{max(size, 1)}G",
+            trusted=held,
+            mounts=[given.folder, *(own.parent for own in held)],
+        ),
+        "courier": common.text(["-c", _COURIER], "1G", trusted=[], mounts=[], plain=folder / "plain"),
+    }
+    with writing(folder):
+        for name in (*(f"sealed/{own}" for own in _SEALED), "plain"):
+            (folder / name).mkdir(0o700, parents=True, exist_ok=True)
+    for name, text in texts.items():
+        write_whole(folder / f"{name}.manifest.template", text.encode())
+    return [folder / f"{name}.manifest.template" for name in texts]
+
+
+class _Manifest:
+    def __init__(self, folder: Path, key_name: str, threads: int, libgomp: bool) -> None:
+        self._folder, self._key_name, self._threads, self._libgomp = folder, key_name, threads, libgomp
+
+    def text(
+        self, arguments: list[str], size: str, trusted: list[Path], mounts: list[Path], plain: Path | None = None
+    ) -> str:
+        python, imports = Path(sys.executable).resolve(), _import_folders()
+        libraries = [
+            own
+            for own in (
+                Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "../lib64").resolve(),
+                Path(sys.base_prefix, "lib"),
+            )
+            if own.is_dir() and own != Path("/usr/lib")
+        ]
+        folders, files = (
+            _outermost([*libraries, *imports]),
+            [python, *trusted, *filter(Path.exists, [Path("/etc/hosts")])],
+        )
+        variables = caps(self._threads) | {
+            "LD_LIBRARY_PATH": ":".join(["/lib", *map(str, libraries)]),
+            "PYTHONHOME": sys.base_prefix,
+            "PYTHONPATH": ":".join(
+                str(own)
+                for own in imports
+                if not own.is_relative_to(sysconfig.get_path("stdlib")) or own.name.endswith("-packages")
+            ),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONUTF8": "1",
+            "LC_ALL": "C",  # any other maps glibc's locale files shared
+            "HOME": "/tmp",
+            "COVEY_CACHE": "/sealed/run/cache",
+            **({"LD_PRELOAD": "/lib/libgomp.so.1"} if self._libgomp else {}),
+        }
+        shown = _outermost([*folders, *mounts, python, *files[1 + len(trusted) :]])
+        sealed = {"type": "encrypted", "key_name": self._key_name, "enable_recovery": True}
+        settings: dict[str, Any] = {
+            "libos.entrypoint": str(python),
+            "loader.argv": [str(python), "-S", "-P", *arguments],
+            **{f"loader.env.{name}": value for name, value in variables.items()},
+            "fs.start_dir": "/tmp",
+            "fs.mounts": [
+                {"path": "/tmp", "type": "tmpfs"},
+                {"path": "/lib", "uri": f"file:{_RUNTIME}"},
+                *({"path": str(own), "uri": f"file:{own}"} for own in shown),
+                *(
+                    {"path": f"/sealed/{own}", "uri": f"file:{self._folder / 'sealed' / own}", **sealed}
+                    for own in _SEALED
+                ),
+                *({"path": "/plain", "uri": f"file:{own}"} for own in [plain] if own),
+            ],
+            "sys.stack.size": f"{_STACK_MIB}M",
+            "sys.fds.limit": 4096,
+            "sys.disallow_subprocesses": True,
+            "sys.enable_sigterm_injection": True,
+            "sys.enable_extra_runtime_domain_names_conf": True,
+            "sgx.debug": False,
+            "sgx.enclave_size": size,
+            "sgx.max_threads": 2 * threads_needed(self._threads),
+            "sgx.trusted_files": [
+                f"file:{_RUNTIME}/",
+                *(f"file:{own}/" for own in folders),
+                *(f"file:{own}" for own in files),
+            ],
+            **({"sgx.allowed_files": [f"file:{plain}/"]} if plain else {}),
+        }
+        lines = (f"{key} = {_toml(value)}" for key, value in settings.items())
+        return "\n".join(["# For Gramine 1.9, written by `covey enclave`.", *lines, ""])
+
+
+def _import_folders() -> list[Path]:
+    """Not the current folder or the plan's, of which only the named files are trusted."""
+    usual = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    found = [*usual, *(own for own in sys.path if own.endswith("-packages")), str(Path(__file__).parents[3])]
+    return list(dict.fromkeys(Path(own).resolve() for own in found if Path(own).is_dir()))
+
+
+def _outermost(paths: list[Path]) -> list[Path]:
+    return [own for own in dict.fromkeys(paths) if not set(own.parents) & set(paths)]
+
+
+def _library_bytes() -> int:
+    """Of the shared libraries that this process has loaded, which are those that it will load inside."""
+    loaded = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines() if ".so" in line}
+    return sum(own.stat().st_size for own in map(Path, loaded) if own.is_file())
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{key} = {_toml(own)}" for key, own in value.items()) + " }"
+    if isinstance(value, list):
+        return "[\n" + "".join(f"    {_toml(own)},\n" for own in value) + "]"
+    if not isinstance(value, str):
+        return str(value).lower()
+    if value.rstrip("/") == f"file:{_RUNTIME}":
+        return f'"{value}"'
+    # Braces too, so that a path is never taken for an expression of the template.
+    return (
+        '"'
+        + re.sub(r'["\\{\x00-\x1f\x7f]', lambda found: f"\\u{ord(found[0]):04x}", value).replace("\\u000a", "\\n")
+        + '"'
+    )

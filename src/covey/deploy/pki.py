@@ -1,0 +1,315 @@
+"""A federation's own certificate authority. A site's key never leaves its machine."""
+
+import hashlib
+import ipaddress
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from covey.deploy.identity import (
+    AUTHORITY,
+    CERTIFICATE,
+    FORMAT_VERSION,
+    KEY,
+    MANIFEST,
+    REVOKED,
+    Party,
+    Role,
+    is_issued_by,
+    public_bytes,
+    read_certificates,
+    read_manifest,
+)
+from covey.errors import SettingsError, StorageError, suggest
+from covey.files import locked, replace_whole
+
+__all__ = ["fingerprint", "init", "install", "issued", "renew", "request", "revoke", "sign"]
+
+Place = str | os.PathLike[str]
+
+_PEM = serialization.Encoding.PEM
+_AUTHORITY_DAYS = 3650
+_AGGREGATOR = "aggregator"
+_USES = (
+    *("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement"),
+    *("key_cert_sign", "crl_sign", "encipher_only", "decipher_only"),
+)
+
+
+def init(authority: Place, hosts: Sequence[str], *, days: int = 365) -> Path:
+    """Make an authority, and within it the aggregator's folder, which is returned. Sites will dial one of `hosts`."""
+    folder, hosts = Path(authority).expanduser(), [hosts] if isinstance(hosts, str) else list(hosts)
+    _alternative_names(hosts)
+    _check_days(days)
+    key = _begin(folder)
+    name = _subject("Covey authority " + _fingerprint(key.public_key())[:9], "authority")
+    certificate = (
+        _builder(name, name, key.public_key(), _AUTHORITY_DAYS, "key_cert_sign", "crl_sign")
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    _begin(folder / _AGGREGATOR)
+    for own in (folder, folder / _AGGREGATOR):
+        _write(own / AUTHORITY, certificate.public_bytes(_PEM))
+    _write_manifest(folder / _AGGREGATOR, "aggregator")
+    _write_manifest(folder, "authority", hosts=hosts, aggregator_key=_public_pem(folder / _AGGREGATOR), issued=[])
+    renew(folder, days=days)
+    return folder / _AGGREGATOR
+
+
+def request(name: str | int, identity: Place) -> Path:
+    """Make a site's key in a new folder, and return the request to send to the authority."""
+    folder, subject = Path(identity).expanduser(), _subject(_checked_name(str(name)), "site")
+    asked = x509.CertificateSigningRequestBuilder().subject_name(subject).sign(_begin(folder), hashes.SHA256())
+    _write(path := folder / f"{quote(str(name), safe='')}.csr", asked.public_bytes(_PEM))
+    _write_manifest(folder, "site")
+    return path
+
+
+def fingerprint(path: Place) -> tuple[str, str]:
+    """The name in a request, or that of the authority behind a certificate; and a digest of it and its key."""
+    file = Path(path).expanduser()
+    own = _read_request(file) if file.suffix == ".csr" else read_certificates(file, "Get it again.")[-1]
+    name = "".join(str(part.value) for part in own.subject.get_attributes_for_oid(NameOID.COMMON_NAME))
+    return _checked_name(name), _fingerprint(own.public_key(), name)
+
+
+def sign(authority: Place, request: Place, fingerprint: str, *, days: int = 365) -> Path:
+    """Certify a site, whose operator has told you `fingerprint` by another way. Returns the file to send back."""
+    asked = _read_request(Path(request).expanduser())
+    name = _checked_name("".join(str(own.value) for own in asked.subject.get_attributes_for_oid(NameOID.COMMON_NAME)))
+    _compare(fingerprint, _fingerprint(asked.public_key(), name), request)
+    with _Authority.opened(authority) as own:
+        if any(public_bytes(known) != public_bytes(asked.public_key()) for known in own.keys_of(name)):
+            raise SettingsError(f"{name!r} is certified with another key. Revoke it first, or choose another name.")
+        return own.certify_site(name, asked.public_key(), days)
+
+
+def install(identity: Place, certificate: Place, fingerprint: str | None = None) -> Party:
+    """Put a signed or renewed certificate in a site's folder. The first time, `fingerprint` is the authority's."""
+    folder, file = Path(identity).expanduser(), Path(certificate).expanduser()
+    read_manifest(folder, "site")
+    own, authority = (found := read_certificates(file, "Get it again."))[0], found[-1]
+    if public_bytes(own.public_key()) != public_bytes(_read_key(folder).public_key()) or not is_issued_by(
+        own, authority
+    ):
+        raise SettingsError(f"{file} is not a certificate for the key in {folder}. Have that folder's request signed.")
+    if not (folder / AUTHORITY).exists():
+        _compare(fingerprint or "", _fingerprint(authority.public_key(), Party.of(authority).name), file)
+    elif read_certificates(folder / AUTHORITY) != [authority]:
+        raise SettingsError(
+            f"{file} is from another authority than {folder} trusts. Make a new request in a new folder."
+        )
+    _write(folder / AUTHORITY, authority.public_bytes(_PEM))
+    _write(folder / CERTIFICATE, own.public_bytes(_PEM))
+    return Party.of(own)
+
+
+def renew(authority: Place, site: str | int | None = None, *, days: int = 365, hosts: Sequence[str] = ()) -> Path:
+    """A new certificate for a site's key; or without a site for the aggregator, with new `hosts` if any."""
+    with _Authority.opened(authority) as own:
+        if site is None:
+            return own.certify_aggregator(hosts, days)
+        if hosts:
+            raise SettingsError("A site only dials out, so it has no host. Leave that out.")
+        return own.certify_site(str(site), own.keys_of(own.valid(str(site)))[-1], days)
+
+
+def revoke(authority: Place, site: str | int) -> Path:
+    """Revoke all of a site's certificates. Returns the list, which an aggregator that runs from its folder heeds."""
+    with _Authority.opened(authority) as own:
+        name = own.valid(str(site))
+        for entry in own.manifest["issued"]:
+            entry["revoked"] = entry["revoked"] or (datetime.now(UTC).isoformat() if entry["name"] == name else None)
+        return own.save()
+
+
+def issued(authority: Place) -> list[dict[str, Any]]:
+    """Each site's certificates: `name`, `serial`, when it `expires`, and when it was `revoked`."""
+    entries = read_manifest(Path(authority).expanduser(), "authority")["issued"]
+    return [{name: value for name, value in entry.items() if name != "key"} for entry in entries]
+
+
+class _Authority:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest, self._key = folder, read_manifest(folder, "authority"), _read_key(folder)
+        [self._certificate] = read_certificates(folder / AUTHORITY)
+
+    @classmethod
+    @contextmanager
+    def opened(cls, place: Place) -> Iterator["_Authority"]:
+        read_manifest(folder := Path(place).expanduser(), "authority")
+        with locked(folder.resolve()):
+            yield cls(folder)
+
+    def keys_of(self, name: str) -> list[Any]:
+        entries = (own for own in self.manifest["issued"] if own["name"] == name and not own["revoked"])
+        return [serialization.load_pem_public_key(own["key"].encode()) for own in entries]
+
+    def valid(self, name: str) -> str:
+        if not self.keys_of(name):
+            known = {own["name"] for own in self.manifest["issued"]}
+            mend = "It is revoked, and comes back only with a new request." if name in known else suggest(name, known)
+            raise SettingsError(f"The authority has no valid certificate for {name!r}. {mend}")
+        return name
+
+    def certify_site(self, name: str, key: Any, days: int) -> Path:
+        text = key.public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
+        if any(own["revoked"] and own["key"] == text for own in self.manifest["issued"]):
+            raise SettingsError("This key has been revoked. The site must make a new request in a new folder.")
+        certificate = self._certified(name, "site", key, days, x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH]))
+        expires, serial = certificate.not_valid_after_utc.isoformat(), f"{certificate.serial_number:x}"
+        self.manifest["issued"].append(
+            {"name": name, "serial": serial, "expires": expires, "revoked": None, "key": text}
+        )
+        self.save()  # first, so that no certificate exists that could not be revoked
+        path = self.folder / "issued" / f"{quote(name, safe='')}.crt"
+        _write(path, certificate.public_bytes(_PEM) + self._certificate.public_bytes(_PEM))
+        return path
+
+    def certify_aggregator(self, hosts: Sequence[str], days: int) -> Path:
+        self.manifest["hosts"] = list(hosts or self.manifest["hosts"])
+        uses = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
+        key = serialization.load_pem_public_key(self.manifest["aggregator_key"].encode())
+        certificate = self._certified(
+            _AGGREGATOR, "aggregator", key, days, uses, _alternative_names(self.manifest["hosts"])
+        )
+        _write(path := self.folder / _AGGREGATOR / CERTIFICATE, certificate.public_bytes(_PEM))
+        self.save()
+        return path
+
+    def save(self) -> Path:
+        """The list of revoked certificates is written first, so that the records never claim more than it does."""
+        builder = x509.CertificateRevocationListBuilder(
+            self._certificate.subject, datetime.now(UTC), self._certificate.not_valid_after_utc
+        )
+        for entry in (own for own in self.manifest["issued"] if own["revoked"]):
+            revoked = x509.RevokedCertificateBuilder(int(entry["serial"], 16), datetime.fromisoformat(entry["revoked"]))
+            builder = builder.add_revoked_certificate(revoked.build())
+        _write(path := self.folder / _AGGREGATOR / REVOKED, builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM))
+        _write_manifest(self.folder, **self.manifest)
+        return path
+
+    def _certified(
+        self, name: str, role: Role, key: Any, days: int, *extensions: x509.ExtensionType
+    ) -> x509.Certificate:
+        """Nothing of a request is copied but its name and key, so a site cannot ask to be a server."""
+        _check_days(days)
+        builder = _builder(_subject(name, role), self._certificate.subject, key, days, "digital_signature")
+        builder = builder.add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        for extension in (x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), *extensions):
+            builder = builder.add_extension(extension, critical=False)
+        return builder.sign(self._key, hashes.SHA256())
+
+
+def _builder(subject: x509.Name, issuer: x509.Name, key: Any, days: int, *uses: str) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    start, end = now - timedelta(days=1), now + timedelta(days=days)  # clocks differ
+    return (
+        x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number(), start, end)
+        .add_extension(x509.KeyUsage(**{use: use in uses for use in _USES}), critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+    )
+
+
+def _subject(name: str, role: Role) -> x509.Name:
+    parts = (NameOID.ORGANIZATIONAL_UNIT_NAME, role), (NameOID.COMMON_NAME, name)
+    return x509.Name([x509.NameAttribute(*part) for part in parts])
+
+
+def _alternative_names(hosts: Sequence[str]) -> x509.SubjectAlternativeName:
+    names: list[x509.GeneralName] = []
+    for host in hosts or [""]:
+        try:
+            names.append(x509.IPAddress(ipaddress.ip_address(host)))
+        except ValueError:
+            if not re.fullmatch(r"(?a)[\w-]{1,63}(\.[\w-]{1,63})*", host):
+                raise SettingsError(
+                    f"{host!r} is not a host. Give the name or address that sites dial, without https:// or a port."
+                ) from None
+            names.append(x509.DNSName(host))
+    return x509.SubjectAlternativeName(names)
+
+
+def _checked_name(name: str) -> str:
+    if not (name.isprintable() and 0 < len(name.encode()) <= 64 and name == name.strip()):
+        raise SettingsError(f"{name[:80]!r} cannot name a site. Use up to 64 bytes of printable text.")
+    return name
+
+
+def _check_days(days: int) -> None:
+    if not 1 <= days <= _AUTHORITY_DAYS:
+        raise SettingsError(f"A certificate lasts from 1 to {_AUTHORITY_DAYS} days, not {days}.")
+
+
+def _fingerprint(key: Any, name: str = "") -> str:
+    return hashlib.sha256(public_bytes(key) + name.encode()).digest()[:20].hex("-", 2)
+
+
+def _compare(told: str, found: str, file: Place) -> None:
+    if re.sub(r"[\s:-]", "", told).lower() != found.replace("-", ""):
+        raise SettingsError(
+            f"The fingerprint of {file} is not the one given. Compare it with its sender again, by another way than "
+            "the file came. If it still differs, the file was changed on the way."
+        )
+
+
+def _read_request(path: Path) -> x509.CertificateSigningRequest:
+    try:
+        asked = x509.load_pem_x509_csr(path.read_bytes())
+        if not asked.is_signature_valid or not isinstance(asked.public_key(), ec.EllipticCurvePublicKey):
+            raise ValueError
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", "it is not a sound request with an elliptic-curve key")
+        raise SettingsError(f"Cannot read {path}: {why}. `covey pki request` makes one.") from None
+    return asked
+
+
+def _begin(folder: Path) -> ec.EllipticCurvePrivateKey:
+    if (folder / KEY).exists():
+        raise SettingsError(f"{folder} holds a key already, and it is left as it is. Choose another folder.")
+    key = ec.generate_private_key(ec.SECP256R1())
+    _write(
+        folder / KEY,
+        key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
+        private=True,
+    )
+    return key
+
+
+def _read_key(folder: Path) -> Any:
+    try:
+        return serialization.load_pem_private_key((folder / KEY).read_bytes(), None)
+    except (OSError, ValueError, TypeError) as error:
+        raise SettingsError(
+            f"Cannot read {folder / KEY}: {getattr(error, 'strerror', 'it is damaged')}. Restore it."
+        ) from None
+
+
+def _public_pem(folder: Path) -> str:
+    return str(
+        _read_key(folder).public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
+    )
+
+
+def _write_manifest(folder: Path, role: Role, **more: Any) -> None:
+    _write(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, "role": role, **more}, indent=2).encode())
+
+
+def _write(path: Path, content: bytes, *, private: bool = False) -> None:
+    try:
+        path.parent.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
+        replace_whole(path, content, private=private)
+    except OSError as error:
+        raise StorageError(f"Could not write {path}: {error.strerror}. Mend that, and run the same again.") from None

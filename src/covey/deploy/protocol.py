@@ -1,0 +1,105 @@
+"""What sites and the aggregator say to one another. docs/protocol.md is the full account."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import Tensor
+
+from covey.core.part import Natural, NonNegative, Positive
+from covey.core.tally import Tally
+from covey.core.types import Split
+from covey.deploy.wire import Unsound
+from covey.engine.worker import Broadcast
+from covey.runs.files import flattened
+
+VERSION = 1
+ROOT = f"/v{VERSION}"
+SESSION = "Covey-Session"
+"""The header with what `join` answered. A restarted aggregator has another, so that each site joins again."""
+JSON_BYTES = 2**20
+HEARTBEAT_SECONDS = 1
+
+Kind: TypeAlias = Literal["update", Split]
+"""Training, or the evaluation of a split."""
+_Word = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+
+
+class Said(BaseModel):
+    """Unknown keys are ignored, so that a later release can add some."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, content: Any) -> Self:
+        try:
+            return cls.model_validate_json(content) if isinstance(content, bytes) else cls.model_validate(content)
+        except ValidationError as error:
+            [problem, *_] = error.errors()
+            raise Unsound(f"{'.'.join(map(str, problem['loc']))[:80]!r}: {problem['msg']}") from None
+
+
+class Joining(Said):
+    terms: dict[str, Any]
+    sizes: dict[Split, Annotated[Natural, Field(lt=2**40)]]
+
+
+class Welcome(Said):
+    run: _Word
+    session: _Word
+
+
+class Task(Said):
+    kind: Literal[Kind, "wait", "done"]
+    round: Natural = 0
+    """The round to train in, or the one whose model is evaluated or final."""
+    counted: Natural = 0
+    """The site's last round that counted and left it a state."""
+    rows: list[Natural] | None = None
+    """The examples to evaluate on, unless all are."""
+    personalized: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.round}-{self.kind}"
+
+    @property
+    def model(self) -> int:
+        """How many rounds its model has had."""
+        return self.round - (self.kind == "update")
+
+
+class Result(Said):
+    weight: NonNegative = 0.0
+    totals: Annotated[
+        dict[Annotated[str, Field(max_length=100)], tuple[float | None, Positive]], Field(max_length=256)
+    ] = {}
+    """Each metric's sum, or None if that is not finite, and its divisor."""
+    keeps_state: bool = False
+    flaw: Literal["values not finite", "weight not positive and finite", "no examples", "failed"] | None = None
+    """Why the site sends no tensors."""
+
+    @staticmethod
+    def totals_of(tally: Tally) -> dict[str, tuple[float | None, float]]:
+        return {
+            name: (total if math.isfinite(total) else None, weight) for name, (total, weight) in tally.totals.items()
+        }
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(
+            {name: (math.nan if total is None else total, weight) for name, (total, weight) in self.totals.items()}
+        )
+
+
+class Refusal(Exception):
+    """An answer other than success. Its reason is shown to the other party's operator."""
+
+    def __init__(self, status: int, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.code, self.reason = status, code, reason
+
+
+def model_tensors(shared: Broadcast) -> Mapping[str, Tensor]:
+    return dict(flattened({**shared.weights._asdict(), "parts": shared.parts}))

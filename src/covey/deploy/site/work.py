@@ -1,0 +1,117 @@
+"""A site's side of a task: the model that it has, the state that it keeps, and the answer."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core import ClientId, State, Weights
+from covey.core.compressor import index_type
+from covey.core.tally import Tally
+from covey.core.types import Split
+from covey.core.update import fault
+from covey.deploy import wire
+from covey.deploy.plan import Party
+from covey.deploy.protocol import Result, Task, model_tensors
+from covey.engine.evaluation import Scores, Shard
+from covey.engine.worker import Block, BlockResult, Broadcast, Worker
+from covey.errors import StorageError
+from covey.runs.files import encode_state, flat_copy, nested_copy, read_state, write_whole, writing
+from covey.runs.folder import RunFolder
+
+logger = logging.getLogger("covey")
+
+
+class Model:
+    """The newest one that the site has fetched."""
+
+    def __init__(self, party: Party) -> None:
+        job, weights = party.prepared.job, party.prepared.weights
+        parts = {
+            "client": job.rule.init(weights.trained),
+            "privacy": job.privacy.init(weights.trained) if job.privacy else {},
+        }
+        self._forms = wire.forms_of(model_tensors(Broadcast(weights, parts, 0)))
+        self.shared: Broadcast | None = None
+
+    def read(self, stream: wire.Stream, round: int) -> None:
+        tensors = wire.read(stream, self._inspect)[1]
+        trained, buffers = tensors.pop("trained"), tensors.pop("buffers")
+        if (indices := tensors.pop("indices", None)) is not None:
+            assert self.shared
+            if len(indices) and not 0 <= indices.min() <= indices.max() < len(self.shared.weights.trained):
+                raise wire.Unsound("the model's indices are out of range")
+            trained = self.shared.weights.trained.index_put_((indices,), trained)
+        self.shared = Broadcast(Weights(trained, buffers), nested_copy(tensors).get("parts", {}), round)
+
+    def _inspect(self, head: object, forms: wire.Forms) -> None:
+        expected, ((size,), dtype) = self._forms, self._forms["trained"]
+        if self.shared and (shape := forms.get("indices", ((), dtype))[0]) and shape <= (size,):
+            expected = {**expected, "indices": (shape[:1], index_type(size)), "trained": (shape[:1], dtype)}
+        else:
+            self.shared = None  # which makes room for the new one
+        if forms != expected:
+            raise wire.Unsound("the model's tensors are not the plan's")
+
+
+class Work:
+    def __init__(self, party: Party, site: ClientId, worker: Worker, folder: Path) -> None:
+        self._job, self._batch_size = party.prepared.job, party.prepared.evaluation.batch_size
+        self._site, self._worker, self._folder = site, worker, folder
+        self.run = ""
+
+    def answer(self, task: Task, shared: Broadcast) -> wire.Message:
+        """Any state that it leaves is on the disk by then."""
+        result, tensors = {"update": self._train, "done": self._keep_model}.get(task.kind, self._evaluate)(task, shared)
+        return wire.Message(result.model_dump(), tensors)
+
+    def _train(self, task: Task, shared: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
+        done: BlockResult = self._worker(shared, Block(task.round, {self._site: self._state(task.counted)}))
+        [update], state = done.updates, done.states.get(self._site)
+        if update.error:
+            logger.warning("Round %d: %s", task.round, update.error)
+        if flaw := "failed" if update.error else fault(update):
+            return Result.parse({"flaw": flaw}), {}
+        if state:
+            with writing(self._folder):
+                self._path(0).parent.mkdir(0o700, parents=True, exist_ok=True)
+                write_whole(self._path(task.round), encode_state(flat_copy(state)))
+                for old in {*self._path(0).parent.iterdir()} - {self._path(task.counted), self._path(task.round)}:
+                    old.unlink()
+        return Result(
+            weight=update.weight, totals=Result.totals_of(update.metrics), keeps_state=bool(state)
+        ), update.tensors
+
+    def _evaluate(self, task: Task, shared: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
+        data = self._job.splits.get(split := cast(Split, task.kind))
+        size = data.size(self._site) if data else 0
+        rows = np.arange(size) if task.rows is None else np.array([own for own in task.rows if own < size], np.int64)
+        if not len(rows):
+            raise wire.Unsound(f"it asks for {task.kind} examples that this site does not have")
+        # After a restart the aggregator may evaluate a round whose state has made way for a later one.
+        state = self._state(task.counted) if task.personalized and self._path(task.counted).exists() else None
+        local = {self._site: state["local"]} if state and "local" in state else {}
+        shard = Shard(split, self._batch_size, [(self._site, rows)], True, local if task.personalized else None)
+        scores: Scores = self._worker(shared, shard)
+        return Result(totals=Result.totals_of(scores.tallies.get(self._site, Tally()))), scores.counts
+
+    def _keep_model(self, task: Task, shared: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
+        local = (self._state(task.counted) or {}).get("local")
+        with torch.no_grad():
+            RunFolder(self._folder).write_model(self._job.blueprint.build(shared.weights, local))
+        return Result(), {}
+
+    def _state(self, round: int) -> State | None:
+        if round and not self._path(round).exists():
+            raise StorageError(
+                f"This site's state of round {round} is not in {self._path(round).parent}. Join with the same --out as "
+                "before, or restore that folder."
+            )
+        return read_state(self._path(round)) if round else None
+
+    def _path(self, round: int) -> Path:
+        return self._folder / "states" / self.run / f"round-{round:06}.safetensors"

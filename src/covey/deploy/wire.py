@@ -1,0 +1,180 @@
+"""Tensors as a stream of bounded safetensors chunks, each behind its length and checksum.
+
+The first chunk holds no tensor. Its metadata is the message's head, and the name, type and shape of each tensor. The
+tensors follow in that order, flat and in pieces. The library would copy each piece twice, so a chunk's few bytes of
+JSON are made and read here.
+"""
+
+import json
+import math
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+from xxhash import xxh3_64
+
+from covey.core.tree import raw_bytes
+
+CHUNK_BYTES = 2**20
+"""The most bytes of a tensor in one chunk."""
+FRAME = struct.Struct("<IQ")
+"""A chunk's length, and its XXH3-64."""
+
+_JSON_BYTES = 2**16
+_OVERHEAD = 512
+"""The most that a tensor's chunk may take besides its values, if the message is to keep within `most_bytes`."""
+_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+
+Forms: TypeAlias = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+"""Each tensor's shape and type."""
+Inspect: TypeAlias = Callable[[Any, Forms], object]
+"""Sees a message's head and forms before any room is made for it, and raises if it is not wanted."""
+
+
+class Unsound(Exception):
+    """No party that follows the protocol sends this."""
+
+
+class Damaged(Exception):
+    """The stream was cut or changed on its way, so sending it again may help."""
+
+
+class Stream(Protocol):
+    def readinto(self, buffer: memoryview, /) -> int: ...
+
+
+def forms_of(tensors: Mapping[str, Tensor]) -> Forms:
+    return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+
+
+def most_bytes(forms: Forms) -> int:
+    """The limit for a message with these tensors."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms.values()]
+    return FRAME.size + _JSON_BYTES + sum(size + _OVERHEAD * -(-size // CHUNK_BYTES) for size in sizes)
+
+
+class Message:
+    """It refers to the tensors' own memory, and can be sent any number of times."""
+
+    def __init__(self, head: Any, tensors: Mapping[str, Tensor]) -> None:
+        forms = {name: [_NAMES[tensor.dtype], list(tensor.shape)] for name, tensor in tensors.items()}
+        metadata = {"head": json.dumps(head, allow_nan=False), "tensors": json.dumps(forms)}
+        self.pieces = _chunk({"__metadata__": metadata}, memoryview(b""))
+        for name, tensor in tensors.items():
+            values = raw_bytes(tensor)
+            for start in range(0, len(values), CHUNK_BYTES):
+                piece = values[start : start + CHUNK_BYTES]
+                self.pieces += _chunk(_entry(name, tensor.dtype, len(piece)), piece)
+        self.nbytes = sum(map(len, self.pieces))
+
+
+def _entry(name: str, dtype: torch.dtype, length: int) -> dict[str, Any]:
+    return {name: {"dtype": _NAMES[dtype], "shape": [length // dtype.itemsize], "data_offsets": [0, length]}}
+
+
+def _chunk(header: Mapping[str, Any], values: memoryview) -> list[bytes | memoryview]:
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    opening = len(text).to_bytes(8, "little") + text
+    checksum = xxh3_64(opening)
+    checksum.update(values)
+    framed = FRAME.pack(len(opening) + len(values), checksum.intdigest()) + opening
+    return [framed, values] if len(values) > 2**12 else [framed + values]
+
+
+class Piece(NamedTuple):
+    name: str
+    start: int
+    values: memoryview
+
+
+class Parser:
+    """Checks a stream chunk by chunk, and leaves the reading to its caller."""
+
+    def __init__(self, inspect: Inspect) -> None:
+        self._inspect, self._checksum = inspect, 0
+        self.head: Any = None
+        self.forms: Forms = {}
+        self._left: list[tuple[str, int, int]] | None = None
+        """Each tensor to come, with the bytes that have come and all its bytes. The next is last."""
+
+    @property
+    def is_done(self) -> bool:
+        return self._left == []
+
+    def length(self, frame: bytes | memoryview) -> int:
+        """Of the chunk that follows this frame."""
+        length, self._checksum = FRAME.unpack(frame)
+        if not 8 < length <= (_JSON_BYTES if self._left is None else CHUNK_BYTES + _JSON_BYTES):
+            raise Unsound(f"a chunk of {length:,} bytes")
+        return int(length)
+
+    def chunk(self, content: memoryview) -> Piece | None:
+        """None for the first."""
+        if xxh3_64(content).intdigest() != self._checksum:
+            raise Damaged("a chunk's checksum does not match")
+        end = 8 + int.from_bytes(content[:8], "little")
+        try:
+            header = json.loads(bytes(content[8 : min(end, _JSON_BYTES)]))
+            if self._left is None:
+                self.head, self.forms = (
+                    json.loads(header["__metadata__"]["head"]),
+                    _forms(header["__metadata__"]["tensors"]),
+                )
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise Unsound("a chunk's header cannot be read") from None
+        if self._left is None:
+            self._inspect(self.head, self.forms)
+            sizes = ((name, math.prod(shape) * dtype.itemsize) for name, (shape, dtype) in self.forms.items())
+            self._left = [(name, 0, size) for name, size in sizes if size][::-1]
+            return None
+        (name, start, size), values = self._left.pop(), content[end:]
+        dtype, stop = self.forms[name][1], start + len(values)
+        if header != _entry(name, dtype, len(values)) or len(values) % dtype.itemsize or not start < stop <= size:
+            raise Unsound(f"a chunk is not the next piece of {name!r}")
+        self._left += [(name, stop, size)] * (stop < size)
+        return Piece(name, start, values)
+
+
+def _forms(text: str) -> Forms:
+    forms = {name: (tuple(shape), _DTYPES[dtype]) for name, (dtype, shape) in json.loads(text).items()}
+    if not all(
+        len(shape) <= 8 and all(type(own) is int and 0 <= own < 2**48 for own in shape) for shape, _ in forms.values()
+    ):
+        raise ValueError
+    return forms
+
+
+def read(stream: Stream, inspect: Inspect) -> tuple[Any, dict[str, Tensor]]:
+    """The head, and the tensors in aligned memory of their own."""
+    parser, buffer = Parser(inspect), memoryview(bytearray(CHUNK_BYTES + _JSON_BYTES))
+
+    def filled(length: int) -> memoryview:
+        done = 0
+        while done < length:
+            if not (count := stream.readinto(buffer[done:length])):
+                raise Damaged("it was cut short")
+            done += count
+        return buffer[:length]
+
+    parser.chunk(filled(parser.length(filled(FRAME.size))))
+    tensors = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in parser.forms.items()}
+    while not parser.is_done:
+        piece = parser.chunk(filled(parser.length(filled(FRAME.size))))
+        assert piece
+        raw_bytes(tensors[piece.name])[piece.start : piece.start + len(piece.values)] = piece.values
+    return parser.head, tensors
