@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench bench-compression bench-data bench-rules bench-steady bench-tasks
+.PHONY: demo test bench bench-compression bench-data bench-federation bench-rules bench-steady bench-tasks
 
 demo: .venv/installed
 	$(BIN)/covey demo
@@ -23,6 +23,9 @@ bench-compression: .venv/installed
 
 bench-data: .venv/installed
 	$(BIN)/python -m benchmarks.data $(ARGS)
+
+bench-federation: .venv/installed .venv-peers/installed
+	scripts/loopback-only $(BIN)/python -m benchmarks.federation $(ARGS)
 
 bench-rules: .venv/installed .venv-peers/installed
 	$(BIN)/python -c "from covey import data; data.fashion_mnist('train'); data.fashion_mnist('test')"

@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, finish, run, start_python
 
 import covey
+from covey.config.federation import Federation
 from covey.config.kinds import PARTITIONERS, PARTS, PREAGGREGATORS, SCHEDULES
 from covey.config.sources import Data
 
@@ -66,7 +67,7 @@ def test_every_kind_and_setting_is_in_the_manual():
         for part in (*parts, covey.Experiment, covey.Evaluation, covey.Resources, covey.data.Supervised)
         for name in (part.__name__, *part.model_fields)
     }
-    names |= Data.model_fields.keys()
+    names |= {*Data.model_fields, *Federation.model_fields}
     assert not [name for name in names if not re.search(rf"[`(. ]{name}[`(),=]", manual)]
 
 

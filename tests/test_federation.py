@@ -224,10 +224,11 @@ def test_when_one_of_two_sites_dies_a_timer_closes_the_round(federation):
     trial = pair(federation, federation={"sites": [0, 1], "quorum": 1, "deadline": 1.5})
     aggregator, _ = trial.serve(), trial.join(0)
     trial.join(1, fate=("deploy.site.work:Work._train", "before", 2))
-    wait_until(lambda: len(trial.history) == 3)
+    wait_until(lambda: trial.status()["phase"] == "done")
     assert [(own["clients"], own.get("missed")) for own in trial.history] == [(2, None), (1, [1]), (1, [1])]
     assert 1.5 <= trial.history[1]["seconds"] < 5
     aggregator.process.kill()
+    aggregator.ends(-signal.SIGKILL)
     # Without its checkpoint it replays the rounds from disk, with no site there and the same outcome.
     model = trial.model
     shutil.rmtree(trial.folder / "run/checkpoints")

@@ -7,6 +7,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from support import ROOT
 
 import covey
 from covey.deploy import pki
@@ -106,3 +107,17 @@ def test_a_request_gets_none_of_the_powers_that_it_asks_for(tmp_path):
     if shutil.which("openssl"):
         trials = [(signed, "sslclient"), (signed, "sslserver"), ("authority/aggregator/certificate.pem", "sslserver")]
         assert [openssl_accepts(*trial) for trial in trials] == [True, False, True]
+
+
+def test_the_manuals_steps_for_four_machines(covey_cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    steps, said = re.findall(r"\$ covey (pki .*)", (ROOT / "docs/federation.md").read_text()), []
+    for step in steps:
+        for name, at in {"THE_AUTHORITYS": 0, "THE_SITES": 1}.items():
+            step = step.replace(name, said[at]) if name in step else step
+        status, output, errors = covey_cli(*step.split())
+        assert status == 0, errors
+        said += re.findall(r"fingerprint: (\S+)", output)
+        for sent in (*tmp_path.glob("identity/*.csr"), *tmp_path.glob("authority/issued/*")):
+            shutil.copy(sent, tmp_path)
+    assert Identity("identity", "site").party.name == "north"

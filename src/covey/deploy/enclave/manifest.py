@@ -89,7 +89,7 @@ def write(
     size = 2 ** math.ceil(
         math.log2((2 * memory + _library_bytes() + 2 * threads_needed(threads) * _STACK_MIB * 2**20) / 2**30)
     )
-    arguments += ["--memory", str(2 * memory), "--enclave"]
+    arguments += ["--memory", f"{math.ceil(2 * memory / 1e6)}MB", "--enclave"]
 
     folder, held = Path(out).expanduser().resolve(), given.files()
     common = _Manifest(folder, key_name, threads, libgomp)
