@@ -45,7 +45,7 @@ bench-tasks: .venv/installed
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -c constraints.txt -e ".[deploy,formats,hub,privacy,ray,dev]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[deploy,formats,hub,privacy,ray,tensorboard,dev]"
 	touch $@
 
 .venv-peers/installed: benchmarks/peers.txt

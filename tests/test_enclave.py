@@ -49,7 +49,7 @@ def test_a_manifest_fixes_and_protects_all_that_it_should(written):
     encrypted = {own["path"] for own in manifest["fs"]["mounts"] if own.get("type") == "encrypted"}
     assert encrypted == {"/sealed/identity", "/sealed/data", "/sealed/run"}
     beside = {Path(own).name for own in sgx["trusted_files"] if str(trial.folder) in own}
-    assert beside == {"plan.toml", "own.py", "sizes.py"}
+    assert beside == {"plan.toml", "own.py", "sizes.py", "hosts"}
     mounted = [own["uri"] for own in manifest["fs"]["mounts"] if "uri" in own]
     assert all(own.startswith(tuple(mounted)) for own in sgx["trusted_files"])
     assert ("insecure__" in path.read_text(), "allowed_files" in sgx, enclave.check(path)) == (False, False, [])

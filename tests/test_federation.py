@@ -171,7 +171,30 @@ def test_a_site_is_killed_in_each_phase(federation):
     for party in (trial.join(1), *others):
         party.ends()
     assert trial.model == trial.simulated()[0]
-    assert len(list(trial.folder.glob("site-1/states/*/*"))) == 2
+
+
+def test_a_site_keeps_the_states_that_a_restart_could_need_and_no_others(federation):
+    trial = federation(OWN, rounds=6, **STATEFUL)
+    trial.run("--rounds=1")
+    trial.run("--overwrite", "--checkpoint-seconds=0")
+    assert sorted(own.name[:12] for own in trial.folder.glob("site-1/states/*/*")) == [
+        f"round-00000{at}" for at in (4, 5, 6)
+    ]
+    (trial.folder / "run/checkpoints/round-000006.safetensors").write_bytes(b"damaged")
+    trial.run()
+    assert trial.model == trial.simulated()[0]
+
+
+def test_answers_to_other_initial_weights_are_not_replayed(federation):
+    trial = federation(weights="start.safetensors")
+    start = covey.load(trial.plan, ["weights=none"]).experiment.initial_model().state_dict()
+    safetensors.torch.save_file(start, trial.folder / "start.safetensors")
+    sites = [trial.join(site) for site in trial.sites]
+    trial.serve(fate=("rounds:Server.step", "after", 2)).ends(-signal.SIGKILL)
+    safetensors.torch.save_file({name: -own for name, own in start.items()}, trial.folder / "start.safetensors")
+    for party in (trial.serve(), *sites):
+        party.ends()
+    assert trial.model == trial.simulated()[0]
 
 
 def test_a_site_that_has_lost_its_state_says_so(federation):
@@ -263,6 +286,35 @@ def test_status_flags_a_site_that_is_slowing_down(federation):
     assert (found["round"], found["sites"]["1"]["slowing"], found["sites"]["0"]["slowing"]) == (12, True, False)
     assert min(found["sites"]["1"]["recent_seconds"][-3:]) >= 0.7
     assert "'1' is slowing down" in aggregator.said
+
+
+def test_a_site_that_joins_within_round_one_changes_no_bit(federation):
+    source = {"source": "digits", "partition": {"kind": "log-normal", "clients": 3}}
+    trial = federation(rounds=1, data=source, federation={"sites": [0, 1, 2], "deadline": 3, "quorum": 2})
+    first, *others = (-covey.load(trial.plan).experiment.data.sizes).argsort().tolist()
+    parties = [trial.serve(), *map(trial.join, others)]
+    wait_until(lambda: trial.status()["phase"] == "training")
+    for party in [trial.join(first), *parties]:
+        party.ends()
+    assert (trial.history[0]["clients"], trial.model) == (3, trial.simulated()[0])
+
+
+def test_a_cohort_that_is_down_costs_one_deadline_and_a_revoked_site_none(federation):
+    sampler = {"kind": "passes", "cohort": 1}
+    trial = pair(federation, rounds=2, sampler=sampler, federation={"sites": [0, 1], "deadline": 0.5, "quorum": 1})
+    for party in [trial.serve(), trial.join(0)]:
+        party.ends()
+    assert sorted(own.get("skipped", "") for own in trial.history) == [
+        "",
+        "only 0 of a quorum of 1 sent a sound update",
+    ]
+    endless = ["--overwrite", "--set", "federation={sites=[0, 1]}", "--set", "sampler.kind=all"]
+    parties = [trial.serve(*endless), trial.join(0, *endless[1:])]
+    trial.join(1, *endless[1:], fate=("deploy.site.work:Work._train", "before", 2)).ends(-signal.SIGKILL)
+    covey.deploy.pki.revoke(trial.authority, 1)
+    for party in parties:
+        party.ends()
+    assert [own.get("missed") for own in trial.history] == [None, [1]]
 
 
 def test_a_site_may_join_after_the_first_rounds(federation):

@@ -55,6 +55,7 @@ def test_bad_updates_are_refused_with_a_reason_and_the_round_goes_on(federation)
         (b"".join(update().pieces) + b"more", "malformed"),
         (b"".join(update().pieces)[:-9], "malformed"),
         (update(head={"weight": -1}), "malformed"),
+        (update(head={"weight": 1e39}), "malformed"),
         (update(head={"weight": 0}), "weight not positive and finite"),
         (update(delta=torch.full([SIZE], math.nan)), "values not finite"),
     ]
@@ -65,18 +66,18 @@ def test_bad_updates_are_refused_with_a_reason_and_the_round_goes_on(federation)
         assert Task.parse(link.ask("GET", "/task")).round == round
         assert refusal(link, "PUT", f"/result/{round}-update", body) == code
     link.ask("GET", "/task")
-    link.ask("PUT", "/result/10-update", update(delta=torch.full([SIZE], 1e30)))  # screening's to reject
+    link.ask("PUT", "/result/11-update", update(delta=torch.full([SIZE], 1e30)))  # screening's to reject
     link.ask("GET", "/task")
     flipped = bytearray().join(update().pieces)
     flipped[-5] ^= 1
-    assert refusal(link, "PUT", "/result/11-update", bytes(flipped)) == "damaged"  # which may be sent again
+    assert refusal(link, "PUT", "/result/12-update", bytes(flipped)) == "damaged"  # which may be sent again
     assert refusal(link, "PUT", "/result/3-update", update()) == "late"
     parties[1].process.kill(), parties[2].process.kill()
-    link.ask("PUT", "/result/11-update", update(head={"weight": 1e9}))
-    assert refusal(link, "PUT", "/result/11-update", update()) in ("repeated", "late")
+    link.ask("PUT", "/result/12-update", update(head={"weight": 1e9}))
+    assert refusal(link, "PUT", "/result/12-update", update()) in ("repeated", "late")
     assert refusal(link, "GET", "/nothing") == "protocol"
     expected = [{code: 1} for _, code in bad] + [{"values not finite": 1}]
-    assert [own["rejections"] for own in trial.history[:10]] == expected
+    assert [own["rejections"] for own in trial.history[:11]] == expected
     assert {line["code"] for line in trial.audit("refused")} >= {code for _, code in bad}
     assert "Traceback" not in parties[0].said
     assert not list(trial.folder.glob("run/inbox/*.partial"))
@@ -202,7 +203,7 @@ def test_an_open_connection_does_not_outlast_its_certificate(federation, monkeyp
     trial.serve()
     revoked = by_hand(trial, 0)
     expire(trial, 1, monkeypatch, timedelta(seconds=3))
-    expiring = Link(trial.url, Identity(trial.identity(1), "site"), None, 0)
+    expiring = Link(trial.url, Identity(trial.identity(1), "site"), None, 5)
     expiring.ask("GET", "/status")
     stale = (trial.authority / "aggregator/revoked.crl").read_bytes()
     pki.revoke(trial.authority, 0)
@@ -212,9 +213,9 @@ def test_an_open_connection_does_not_outlast_its_certificate(federation, monkeyp
     (trial.authority / "aggregator/revoked.crl").write_bytes(stale)
     assert refusal(revoked, "GET", "/status") == "revoked"
     wait_until(lambda: datetime.now(UTC) > expiring._identity.party.expires)
-    assert refusal(expiring, "GET", "/status") == "expired"
     pki.install(trial.identity(1), pki.renew(trial.authority, 1))
-    assert expiring.ask("GET", "/status")
+    assert expiring.persistently(lambda: expiring.ask("GET", "/status"))
+    assert "expired" in [line["code"] for line in trial.audit("refused")]
     expiring.close()
 
 
@@ -266,7 +267,9 @@ def test_a_plan_that_an_aggregator_cannot_run_is_refused(tables, message, federa
 def test_a_site_checks_its_labels_and_is_held_to_its_size(federation):
     trial = federation()
     trial.serve()
-    by_hand(trial, 0).close()
+    for site in trial.sites:
+        by_hand(trial, site).close()
+    wait_until(lambda: trial.status()["phase"] == "training")
 
     def join(labels):
         own = torch.zeros(len(labels), 1, 8, 8), torch.tensor(labels)

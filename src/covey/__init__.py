@@ -3,12 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from covey.errors import ClientError, CoveyError, DataError, OutOfMemoryError, RunError, SettingsError, StorageError
+from covey.errors import (
+    ClientError,
+    CoveyError,
+    DataError,
+    DivergedError,
+    OutOfMemoryError,
+    RunError,
+    SettingsError,
+    StorageError,
+)
 
 if TYPE_CHECKING:
     from covey import (
         aggregate,
         attack,
+        callbacks,
         client,
         compress,
         core,
@@ -26,16 +36,19 @@ if TYPE_CHECKING:
     from covey.engine.evaluation import Evaluation
     from covey.experiment import Experiment
     from covey.explanation import Explanation
+    from covey.reports import plot, report
     from covey.runs.history import History
     from covey.runs.profile import Profile
     from covey.runs.run import Run
     from covey.runtime.executor import Executor
     from covey.runtime.resources import Faults, Resources
+    from covey.sweeps import Results, sweep
 
 __all__ = [
     "ClientError",
     "CoveyError",
     "DataError",
+    "DivergedError",
     "Evaluation",
     "Executor",
     "Experiment",
@@ -46,12 +59,14 @@ __all__ = [
     "OutOfMemoryError",
     "Profile",
     "Resources",
+    "Results",
     "Run",
     "RunError",
     "SettingsError",
     "StorageError",
     "aggregate",
     "attack",
+    "callbacks",
     "client",
     "compress",
     "core",
@@ -61,9 +76,12 @@ __all__ = [
     "metrics",
     "models",
     "optim",
+    "plot",
     "privacy",
+    "report",
     "sample",
     "schedule",
+    "sweep",
     "tasks",
 ]
 
@@ -78,8 +96,12 @@ _HOMES = {
     "History": "runs.history",
     "Profile": "runs.profile",
     "Resources": "runtime.resources",
+    "Results": "sweeps",
     "Run": "runs.run",
     "load": "config",
+    "plot": "reports",
+    "report": "reports",
+    "sweep": "sweeps",
 }
 
 

@@ -31,6 +31,10 @@ class ClientError(RunError):
     """Code run for one client raised. The message holds the client's id and the traceback."""
 
 
+class DivergedError(RunError):
+    """The model, or every client's update, is no longer finite."""
+
+
 class OutOfMemoryError(RunError):
     """A device or the machine ran out of memory, and there was no worker left to do without."""
 
@@ -43,6 +47,12 @@ def listed(noun: str, items: Collection[object]) -> str:
     """Such as "clients 1, 2, 3, 4, 5 and 20 more"."""
     more = f" and {len(items) - 5} more" if len(items) > 5 else ""
     return f"{noun}{'s' * (len(items) > 1)} {', '.join(map(repr, islice(items, 5)))}{more}"
+
+
+def printable(value: object) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    text = format(value, "g") if isinstance(value, float) else str(value)
+    return text if text.isprintable() else ascii(text)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

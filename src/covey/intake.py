@@ -13,9 +13,9 @@ from covey.core.channel import Channel
 from covey.core.tally import Tally
 from covey.core.timing import stage
 from covey.core.types import in_order
-from covey.core.update import EMPTY, fault
+from covey.core.update import EMPTY, NOT_FINITE, fault
 from covey.engine.worker import BlockResult
-from covey.errors import RunError, listed
+from covey.errors import DivergedError, RunError, listed
 from covey.runs.client_states import ClientStates
 
 logger = logging.getLogger("covey")
@@ -149,7 +149,7 @@ class Health:
                 "Round %d: no update was accepted (%s), so %s.", intake.round, reasons, self._without_updates
             )
         else:
-            raise RunError(
+            raise (DivergedError if NOT_FINITE in intake.rejected else RunError)(
                 f"Every update was rejected in {_PATIENCE} rounds in a row, up to round {intake.round} ({reasons}). "
                 + "The attack may have made the model diverge, which is a defeat of the aggregator. "
                 * self._under_attack

@@ -32,7 +32,7 @@ from covey.engine.job import Job
 from covey.engine.plan import EnginePlan
 from covey.engine.trust import Trust, TrustInRound
 from covey.engine.worker import Block, Broadcast
-from covey.errors import RunError
+from covey.errors import DivergedError
 from covey.intake import Health, Intake
 from covey.runs.checkpoints import ServerState
 from covey.runs.client_states import ClientStates
@@ -99,7 +99,7 @@ class Server:
             gradient, parts["compressor"] = self.channel.recover(gradient, parts["compressor"], context.round)
         trained, parts["optimizer"] = self.optimizer.step(gradient, parts["optimizer"], context)
         if not is_finite(trained):
-            raise RunError(
+            raise DivergedError(
                 f"In round {context.round} the server's step was not finite. Check the aggregator, or lower server.lr."
             )
         if self.channel:

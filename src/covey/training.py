@@ -13,9 +13,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from covey.callbacks import Callback
 from covey.core import ClientId, Record, State
 from covey.core.part import Count, NonNegative
 from covey.core.rows import Room
+from covey.core.types import in_order
 from covey.curator import Curator
 from covey.engine.blame import needing_memory
 from covey.engine.device import computing_on
@@ -163,7 +165,11 @@ class Training:
 
     def run(self, callbacks: Sequence[Callable[[Run], object]]) -> Run:
         """To the end, or until a callback returns True. Either way the last round is evaluated."""
-        for run in self.rounds():
+        parts = [own for own in callbacks if isinstance(own, Callback)]
+        for part in parts:
+            self._held.callback(part.end)
+        is_over = [own for own in parts if own.begin(self._snapshot(), self._prepared.evaluated)]
+        for run in () if is_over else self.rounds():
             if [callback for callback in callbacks if callback(run) is True]:
                 break
         record = self._snapshot().metrics
@@ -289,6 +295,7 @@ class Training:
             "execution": used,
             "versions": versions,
             "file": prepared.source,
+            "attackers": in_order(prepared.job.attackers),
         }
         if curator:
             curator.open(folder.ledger, resumes=bool(self._state.round))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import covey
-from covey.cli import data, federation, paper, pki
+from covey.cli import data, federation, paper, pki, study
 from covey.cli.options import (
     Autocast,
     Block,
@@ -25,7 +25,6 @@ from covey.cli.options import (
     Threads,
     Workers,
     as_settings,
-    how,
     print_figures,
     print_outcome,
 )
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(data.app, name="data")
 app.add_typer(paper.app, name="paper")
+app.add_typer(study.app)
 app.add_typer(federation.app)
 app.add_typer(pki.app, name="pki")
 
@@ -60,7 +60,7 @@ def demo(out: Out = None) -> None:
     """A short offline run on real handwritten digits."""
     path = Path(__file__).with_name("demo.toml")
     file = covey.load(path)
-    print(f"FedAvg on handwritten digits, from {path}\n\n{file.experiment.explain(**how(file))}\n", flush=True)
+    print(f"FedAvg on handwritten digits, from {path}\n\n{file.experiment.explain(**file.how)}\n", flush=True)
     _train(file, out)
 
 
@@ -118,7 +118,7 @@ def explain(
         "resources.", workers=workers, threads=threads, memory=memory, device=device, autocast=autocast, ray=ray
     )
     loaded = covey.load(file, [*(settings or ()), *flags])
-    print(loaded.experiment.explain(loaded.rounds, **how(loaded)))
+    print(loaded.experiment.explain(loaded.rounds, **loaded.how))
 
 
 @app.command()
@@ -148,6 +148,6 @@ def evaluate(
 def _train(file: "ExperimentFile", out: str | None, **options: Any) -> "covey.Run":
     if file.rounds is None:
         raise covey.SettingsError("How many rounds? Put rounds = 100 at the top of the file, or pass --rounds.")
-    done = file.experiment.run(file.rounds, out, **how(file), **options)
+    done = file.experiment.run(file.rounds, out, callbacks=file.callbacks, **file.how, **options)
     print_outcome(done)
     return done

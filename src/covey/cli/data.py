@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from covey.errors import SettingsError, printable
+
 if TYPE_CHECKING:
     from covey.data.opening import Dataset
 
@@ -38,8 +40,7 @@ def info(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save that plot, as PNG, PDF or SVG.")] = None,
 ) -> None:
     """Show the clients, their sizes, the columns and the label skew."""
-    from covey.data.overview import LabelSkew, overview, printable, usual_label
-    from covey.errors import SettingsError
+    from covey.data.overview import LabelSkew, overview, usual_label
 
     dataset = _dataset(source, client, settings)
     usual = dataset.find("train") or min(dataset.splits, key=lambda name: "train" not in name)
@@ -66,7 +67,6 @@ def import_(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace splits that the store has already.")] = False,
 ) -> None:
     """Convert a dataset into a Covey store, which is self-contained and the fastest to read."""
-    from covey.data.overview import printable
     from covey.data.store.conversion import copy_clients
     from covey.data.store.writer import writing_store
 

@@ -8,6 +8,7 @@ import typer
 
 import covey
 from covey.cli.options import Device, File, Memory, Overwrite, Rounds, Set, as_settings, print_outcome
+from covey.errors import printable
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -108,8 +109,6 @@ def status(
 
 
 def _shown(found: dict[str, Any]) -> str:
-    from covey.data.overview import printable
-
     rows = [("site", "examples", "last heard", "missed", "recent rounds, s", "")]
     for name, own in found["sites"].items():
         notes = ["awaited"] * (name in found["waiting_for"]) + ["SLOWING DOWN"] * own["slowing"]

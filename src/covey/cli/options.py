@@ -4,12 +4,11 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 if TYPE_CHECKING:
-    from covey.config import ExperimentFile
     from covey.runs.run import Run
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="An experiment file (TOML).", show_default=False)]
@@ -34,10 +33,6 @@ def as_settings(table: str, **flags: object) -> list[str]:
     """The flags that were given, as `--set` would give them."""
     given = {name: value for name, value in flags.items() if value is not None and value is not False}
     return [f"{table}{name}={json.dumps(value, ensure_ascii=False)}" for name, value in given.items()]
-
-
-def how(file: "ExperimentFile") -> dict[str, Any]:
-    return {"engine": file.engine, "block": file.block, "resources": file.resources, "faults": file.faults}
 
 
 def print_figures(figures: Mapping[str, float | None]) -> None:

@@ -6,12 +6,12 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from covey.config.federation import Federation
-from covey.config.kinds import PARTS
+from covey.config.kinds import CALLBACKS, PARTS
 from covey.config.sources import Data
 from covey.config.text import Table, override, read_table
 from covey.core import Record
@@ -48,7 +48,7 @@ _RECORDS: dict[str, type[Record]] = {
     "faults": Faults,
     "federation": Federation,
 }
-_KEYS = {*Experiment.model_fields, *_Head.model_fields, *_RECORDS} - {"validation", "test", "pooled"}
+KEYS = {*Experiment.model_fields, *_Head.model_fields, *_RECORDS, "callbacks"} - {"validation", "test", "pooled"}
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,17 @@ class ExperimentFile:
 
     experiment: Experiment
     rounds: int | None
-    engine: EngineName
-    block: int | None
-    resources: Resources
-    faults: Faults
-    federation: Federation
+    engine: EngineName = "auto"
+    block: int | None = None
+    resources: Resources = field(default_factory=Resources)
+    faults: Faults = field(default_factory=Faults)
+    federation: Federation = field(default_factory=Federation)
+    callbacks: tuple[Callable[..., object], ...] = ()
+
+    @property
+    def how(self) -> dict[str, Any]:
+        """As arguments of `run` and `explain`."""
+        return {"engine": self.engine, "block": self.block, "resources": self.resources, "faults": self.faults}
 
 
 def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> ExperimentFile:
@@ -90,8 +96,8 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
     """Its paths are relative to `folder`, and messages call it `name`."""
     _import_from(folder)
     with located(name):
-        for key in sorted(table.keys() - _KEYS):
-            raise SettingsError(f"There is no key {key!r}. {suggest(key, _KEYS)}")
+        for key in sorted(table.keys() - KEYS):
+            raise SettingsError(f"There is no key {key!r}. {suggest(key, KEYS)}")
         for key in ("data", "task" if "task" in table else "model", "client"):
             if key not in table:
                 raise SettingsError(f"It needs a [{key}] table{', or a [task]' * (key == 'model')}.")
@@ -102,8 +108,13 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
             if key in _RECORDS and not isinstance(built[key], dict):
                 raise SettingsError(f"It should be a table, but is {built[key]!r}.")
             built[key] = PARTS[key].build(built[key]) if key in PARTS else _RECORDS[key](**built[key])
+    with located(f"{name}, [[callbacks]]"):
+        listed = built.pop("callbacks", [])
+        callbacks = tuple(
+            _beside(folder, CALLBACKS.build(own)) for own in (listed if isinstance(listed, list) else [listed])
+        )
     if task := built.get("task"):
-        built["task"] = task.replace(**{key: folder / own.expanduser() for key, own in task if isinstance(own, Path)})
+        built["task"] = _beside(folder, task)
     with located(f"{name}, [data]"):  # last, since it is slow
         source = built["data"]
         built |= (
@@ -118,7 +129,17 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
         "table": json.loads(json.dumps(table, default=str), parse_constant=str),
     }
     experiment = experiment.centralized() if head.centralized else experiment
-    return ExperimentFile(experiment, head.rounds, head.engine, head.block, resources, faults, federation)
+    return ExperimentFile(experiment, head.rounds, head.engine, head.block, resources, faults, federation, callbacks)
+
+
+def _beside(folder: Path, part: Any) -> Any:
+    """With its paths taken from that folder."""
+    paths = {
+        key: folder / own.expanduser()
+        for key, own in (part if isinstance(part, Record) else ())
+        if isinstance(own, Path)
+    }
+    return part.replace(**paths) if paths else part
 
 
 @contextmanager
@@ -128,7 +149,7 @@ def located(place: str, table: Any = None) -> Iterator[None]:
     except (SettingsError, DataError) as error:
         message = str(error).removeprefix("_Head: ")
         # A line added at the end of a file lands in its last table.
-        for key in _KEYS & table.keys() if isinstance(table, dict) else ():
+        for key in KEYS & table.keys() if isinstance(table, dict) else ():
             if f"no setting {key!r}" in message:
                 message = f"{key!r} does not belong in this table. Move it above the first one."
         raise type(error)(f"{place}: {message}") from error.__cause__

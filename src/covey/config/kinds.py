@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from covey import aggregate, attack, client, compress, data, models, optim, privacy, sample, schedule, tasks
+from covey import aggregate, attack, callbacks, client, compress, data, models, optim, privacy, sample, schedule, tasks
 from covey.core import (
     Aggregator,
     Architecture,
@@ -95,4 +95,5 @@ PARTS = {
     "privacy": Family(privacy, Privacy),
     "server": Family(optim, ServerOptimizer, nested={"lr": SCHEDULES}),
 }
+CALLBACKS = Family(callbacks, callbacks.Callback, lambda function, settings: bind(function, settings, positional=1))
 PARTITIONERS = Family(data, data.Partitioner)

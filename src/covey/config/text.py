@@ -62,8 +62,12 @@ def _advice(text: str, error: str) -> str:
 
 def override(table: Table, assignments: Iterable[str]) -> Table:
     """`table` after each `key.path=value`. A new kind starts its table afresh, whatever the order given."""
-    parsed = [_assignment(assignment) for assignment in assignments]
-    for keys, value in sorted(parsed, key=lambda pair: (len(pair[0]), pair[0][-1] != "kind")):
+    return assigned(table, map(_assignment, assignments))
+
+
+def assigned(table: Table, changes: Iterable[tuple[list[str], Any]]) -> Table:
+    """Each change is a key's path and its value, or None to remove it."""
+    for keys, value in sorted(changes, key=lambda pair: (len(pair[0]), pair[0][-1] != "kind")):
         table = _assigned(table, keys, value, keys)
     return table
 

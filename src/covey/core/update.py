@@ -18,7 +18,7 @@ DELTA = "delta"
 BUFFERS = "buffers"
 """The values of the averaged buffers. The server assigns them."""
 
-EMPTY = "no examples"
+EMPTY, NOT_FINITE = "no examples", "values not finite"
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +75,7 @@ def fault(update: Update) -> str | None:
         return EMPTY
     if not 0 < update.weight < math.inf:
         return "weight not positive and finite"
-    return None if all(map(is_finite, update.tensors.values())) else "values not finite"
+    return None if all(map(is_finite, update.tensors.values())) else NOT_FINITE
 
 
 @dataclass(slots=True)

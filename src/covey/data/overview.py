@@ -12,7 +12,7 @@ from torch import Tensor
 from covey.core import ClientId, Key
 from covey.data.columnar import Columnar
 from covey.data.federated import FederatedData
-from covey.errors import DataError
+from covey.errors import DataError, printable
 
 _USUAL_LABELS = ("label", "labels", "y", "target", "class", "image_class")
 _CLIENTS, _CLASSES, _EXAMPLES = 20, 64, 2000
@@ -40,12 +40,6 @@ def usual_label(data: Columnar) -> str | None:
     return next((name for name in _USUAL_LABELS if name in data.columns), None)
 
 
-def printable(value: Any) -> str:
-    """Names come from users' files, and must not steer the terminal."""
-    text = format(value, "g") if isinstance(value, float) else str(value)
-    return text if text.isprintable() else ascii(text)
-
-
 @dataclass(frozen=True)
 class LabelSkew:
     """Each label's share within a sample of clients."""
@@ -56,10 +50,17 @@ class LabelSkew:
     shares: NDArray[np.float64]
 
     @classmethod
-    def of(cls, data: FederatedData, label: str) -> "LabelSkew":
+    def of(cls, data: FederatedData, label: str | None = None) -> "LabelSkew":
+        """Of the targets; or of a column, by default one with a usual name."""
         filled = np.flatnonzero(data.sizes)
         chosen = np.sort(Key(0).rng().choice(filled, min(_CLIENTS, len(filled)), replace=False))
-        clients, labels = [data.client_ids[at] for at in chosen.tolist()], data.select([label])
+        clients, first = [data.client_ids[at] for at in chosen.tolist()], next(data.pooled(1, shuffle=False))
+        if isinstance(first, dict):
+            label = label or next((name for name in _USUAL_LABELS if name in first), "label")
+            labels = data.select([label])
+        else:
+            labels = data.map(lambda batch: {"label": batch[1]})
+            label = "label"
         counts = [
             _count(next(labels.batches(client, _EXAMPLES, shuffle=True, limit=_EXAMPLES))[label], label)
             for client in clients
@@ -86,8 +87,15 @@ class LabelSkew:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(8, 1.5 + 0.25 * len(self.clients)), layout="constrained")
-        axes, step = figure.subplots(), -(-len(self.classes) // 20) or 1
-        figure.colorbar(
+        self.draw(figure.subplots())
+        try:
+            figure.savefig(path, dpi=150)
+        except (OSError, ValueError) as error:
+            raise DataError(f"Could not save the plot as {path}: {error}") from None
+
+    def draw(self, axes: Any) -> None:
+        step = -(-len(self.classes) // 20) or 1
+        axes.figure.colorbar(
             axes.imshow(self.shares, cmap="Blues", vmin=0, aspect="auto"), label="share of the client's labels"
         )
         axes.set_yticks(range(len(self.clients)), [printable(own)[:24] for own in self.clients], parse_math=False)
@@ -96,10 +104,6 @@ class LabelSkew:
         )
         axes.set_xlabel(printable(self.label), parse_math=False)
         axes.set_ylabel("client")
-        try:
-            figure.savefig(path, dpi=150)
-        except (OSError, ValueError) as error:
-            raise DataError(f"Could not save the plot as {path}: {error}") from None
 
 
 def _count(labels: Any, name: str) -> Counter[Any]:

@@ -278,7 +278,9 @@ def _read_request(path: Path) -> x509.CertificateSigningRequest:
 
 def _begin(folder: Path) -> ec.EllipticCurvePrivateKey:
     if (folder / KEY).exists():
-        raise SettingsError(f"{folder} holds a key already, and it is left as it is. Choose another folder.")
+        raise SettingsError(
+            f"{folder} holds a key already, and it is left as it is. Name another, with --identity or --authority."
+        )
     key = ec.generate_private_key(ec.SECP256R1())
     _write(
         folder / KEY,

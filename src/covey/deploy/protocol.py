@@ -56,6 +56,8 @@ class Task(Said):
     """The round to train in, or the one whose model is evaluated or final."""
     counted: Natural = 0
     """The site's last round that counted and left it a state."""
+    settled: Natural = 0
+    """No restart of the aggregator goes back before the end of this round."""
     rows: list[Natural] | None = None
     """The examples to evaluate on, unless all are."""
     personalized: bool = False
@@ -71,7 +73,7 @@ class Task(Said):
 
 
 class Result(Said):
-    weight: NonNegative = 0.0
+    weight: Annotated[NonNegative, Field(lt=2**48)] = 0.0
     totals: Annotated[
         dict[Annotated[str, Field(max_length=100)], tuple[float | None, Positive]], Field(max_length=256)
     ] = {}

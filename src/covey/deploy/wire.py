@@ -152,10 +152,13 @@ class Parser:
 
 def _forms(text: str) -> Forms:
     forms = {name: (tuple(shape), _DTYPES[dtype]) for name, (dtype, shape) in json.loads(text).items()}
-    if not all(
-        len(shape) <= 8 and all(type(own) is int and 0 <= own < 2**48 for own in shape) for shape, _ in forms.values()
-    ):
-        raise ValueError
+    for shape, _ in forms.values():
+        if (
+            len(shape) > 8
+            or not all(type(own) is int and own >= 0 for own in shape)
+            or math.prod(filter(None, shape)) > 2**48
+        ):
+            raise ValueError
     return forms
 
 

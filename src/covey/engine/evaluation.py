@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -21,6 +21,7 @@ from covey.core.tree import count_rows, leaves, map_leaves, outline
 from covey.core.types import Metric, Split
 from covey.data import FederatedData
 from covey.data.examples import Rows
+from covey.data.sites import is_elsewhere
 from covey.engine.blame import blamed_on
 from covey.engine.job import Job
 from covey.engine.objective import IGNORED, Objective
@@ -65,7 +66,7 @@ def accuracy(output: Tensor, target: Tensor, ignored: int = IGNORED) -> Tensor:
 class Shard:
     split: Split
     batch_size: int
-    spans: list[tuple[ClientId, Rows]]
+    spans: Sequence[tuple[ClientId, Rows | range]]
     by_client: bool
     """Whether no two clients may share a batch."""
     local: Mapping[ClientId, State] | None = None
@@ -82,19 +83,25 @@ def shards(
     key: Key,
     local: Callable[[ClientId], State | None] | None,
 ) -> Iterator[Shard]:
-    batch_size = evaluation.batch_size
-    length = batch_size * max(1, _SHARD_EXAMPLES // batch_size)
-    ends = data._ends
-    total = int(ends[-1])
-    count = min(total, evaluation.examples or total)
-    chosen = np.sort(key.fold("evaluation", split).rng().choice(total, count, replace=False)) if count < total else None
+    for spans in _spans(data, evaluation, key.fold("evaluation", split)):
+        tensors = {client: own for client, _ in spans if (own := local(client))} if local else None
+        yield Shard(split, evaluation.batch_size, spans, evaluation.per_client or bool(local), tensors)
+
+
+def _spans(data: FederatedData, evaluation: Evaluation, key: Key) -> Iterator[Sequence[tuple[ClientId, Rows | range]]]:
+    """Each shard's. A federation has one shard, so that each site is asked once."""
+    ends, batch_size = data._ends, evaluation.batch_size
+    count = min(total := int(ends[-1]), evaluation.examples or total)
+    if is_elsewhere(data) and 0 < count == total:
+        yield [(client, range(data.size(client))) for client in data.client_ids if data.size(client)]
+        return
+    length = max(count, 1) if is_elsewhere(data) else batch_size * max(1, _SHARD_EXAMPLES // batch_size)
+    chosen = np.sort(key.rng().choice(total, count, replace=False)) if count < total else None
     for start in range(0, count, length):
         pooled = np.arange(start, min(start + length, count)) if chosen is None else chosen[start : start + length]
         positions, firsts = np.unique(ends.searchsorted(pooled, side="right"), return_index=True)
         groups = zip(positions.tolist(), np.split(pooled, firsts[1:]), strict=True)
-        spans = [(data.client_ids[at], rows - (ends[at] - data.sizes[at])) for at, rows in groups]
-        tensors = {client: own for client, _ in spans if (own := local(client))} if local else None
-        yield Shard(split, batch_size, spans, evaluation.per_client or bool(local), tensors)
+        yield [(data.client_ids[at], rows - (ends[at] - data.sizes[at])) for at, rows in groups]
 
 
 @dataclass(slots=True)
@@ -155,7 +162,9 @@ def _batches(job: Job, objective: Objective, shard: Shard) -> Iterator[_Owned]:
         key.seed_globals()
         for start in range(0, len(rows), shard.batch_size):
             with blamed_on(client, f"Evaluating {shard.split} data of"):
-                read = job.splits[shard.split].read(client, rows[start : start + shard.batch_size], key.fold(start))
+                read = job.splits[shard.split].read(
+                    client, np.asarray(rows[start : start + shard.batch_size]), key.fold(start)
+                )
                 batch = objective.prepare(read)
             yield client, batch
 

@@ -32,6 +32,7 @@ class RunFolder:
             ) from None
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.path / "model.safetensors"
+        self.best = self.path / "best.safetensors"
         self._manifest = self.path / "experiment.json"
         self._checkpoints = self.path / "checkpoints"
         self.clients = ClientStates(self._checkpoints / "clients")
@@ -78,7 +79,7 @@ class RunFolder:
     def clear(self, *, keeps_ledger: bool, keeps_key: bool) -> None:
         """Delete the run's own files and no others. A crash on the way leaves nothing that resumes wrongly."""
         with writing(self.path):
-            for path in (*self.checkpoints.paths(), self.model, self.metrics):
+            for path in (*self.checkpoints.paths(), self.model, self.best, self.metrics):
                 path.unlink(missing_ok=True)
             if not keeps_ledger:
                 if self.ledger.is_used or (self._manifest.exists() and not keeps_key):  # else the user put it there
@@ -86,10 +87,21 @@ class RunFolder:
                 self._manifest.unlink(missing_ok=True)
             self.clients.prune([])
 
-    def write_model(self, module: nn.Module) -> None:
+    def notes_on_best(self) -> dict[str, str]:
+        """The round and the metric by which the best model was kept, if one was."""
+        try:
+            with self.best.open("rb") as file:
+                return dict(json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**27)))["__metadata__"])
+        except (OSError, ValueError, KeyError):
+            return {}
+
+    def write_model(self, module: nn.Module, best: Mapping[str, str] | None = None) -> None:
+        """With notes on why it is the best, it is saved as that."""
         tensors = {
             name: value.to_dense().clone(memory_format=torch.contiguous_format)
             for name, value in module.state_dict().items()
             if isinstance(value, Tensor)
         }
-        write_whole(self.model, safetensors.torch.save(tensors, {"format": "pt"}))
+        write_whole(
+            self.best if best else self.model, safetensors.torch.save(tensors, {"format": "pt", **(best or {})})
+        )

@@ -5,7 +5,7 @@ import math
 import os
 import zlib
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -101,6 +101,25 @@ class HistoryWriter:
             return bool(self.history[-1]["round"] <= round)
         except (ValueError, KeyError, TypeError):
             return False
+
+
+def is_cost(metric: str) -> bool:
+    """Whether less of it is better, as far as its name tells."""
+    return not {"loss", "error", "mse", "rmse", "mae", "perplexity"}.isdisjoint(metric.split("_"))
+
+
+def headline(names: Iterable[str]) -> str | None:
+    """The metric to compare runs by: of the test data before any other, and a score before a loss."""
+    splits, best = ("test_", "validation_", "train_"), ("accuracy", "macro_average_precision")
+    known = [
+        name for name in names if name.startswith(splits) and "_client_" not in name and "personalized" not in name
+    ]
+
+    def rank(name: str) -> tuple[object, ...]:
+        split, _, rest = name.partition("_")
+        return splits.index(f"{split}_"), is_cost(name), rest not in best, name
+
+    return min(known, key=rank, default=None)
 
 
 def _strict(value: Any) -> Any:

@@ -22,6 +22,14 @@ class Lost(Exception):
     """The worker is gone. The message ends the sentence that begins with its name."""
 
 
+class _GivenUp(RunError):
+    """A task has cost more workers than it may."""
+
+    def __init__(self, message: str, index: int | None, device: str) -> None:
+        super().__init__(message)
+        self.index, self.device = index, device
+
+
 class Link(ABC):
     """One worker. It gives one answer to being launched, and one to each task."""
 
@@ -109,14 +117,34 @@ class Dispatcher(Executor, Generic[L]):
             while self._idle and (self._again or (upcoming and len(finished) < 2 * self.workers)):
                 assignment = self._again.pop() if self._again else upcoming
                 assert assignment
-                link, assignment.began = self._idle.pop(0), time.monotonic()
-                self._busy[link] = assignment
-                link.submit(where, assignment.task)
+                self._hand_out(where, assignment)
                 upcoming = next(waiting, None) if assignment is upcoming else upcoming
             # A result is handed over only once every worker is busy again.
             if not self._collect(finished, 0 if due in finished else None) and due in finished:
                 yield finished.pop(due)
                 due += 1
+
+    def as_completed(self, tasks: Sequence[Any]) -> Iterator[tuple[int, RunError | None]]:
+        """For tasks that stand alone: the index of each as it ends, with the error if it kept killing its worker."""
+        where, finished = self._share(None), dict[int, Any]()
+        self._again = [_Assignment(index, task) for index, task in enumerate(tasks)][::-1]
+        while self._again or self._running():
+            while self._idle and self._again:
+                self._hand_out(where, self._again.pop())
+            try:
+                self._collect(finished, None)
+            except _GivenUp as lost:
+                if lost.index is None:
+                    raise
+                self._again.pop()
+                self._busy[self._launch(lost.device)] = _Assignment(None)
+                yield lost.index, lost
+            yield from ((index, finished.pop(index)) for index in list(finished))
+
+    def _hand_out(self, where: Any, assignment: _Assignment) -> None:
+        link, assignment.began = self._idle.pop(0), time.monotonic()
+        self._busy[link] = assignment
+        link.submit(where, assignment.task)
 
     def close(self) -> None:
         with self._cleanup:
@@ -193,9 +221,11 @@ class Dispatcher(Executor, Generic[L]):
         assignment.losses += 1
         what = f"While {assignment.task}, {link.name} {how}"
         if assignment.losses > self._faults.retries:
-            raise RunError(
+            raise _GivenUp(
                 f"{what}. That was attempt {assignment.losses}, and retries={self._faults.retries}. "
-                "Run with one worker and no timeout to see why."
+                "Run with one worker and no timeout to see why.",
+                assignment.index,
+                link.device,
             )
         logger.warning("%s. Trying again on another worker.", what)
         self._busy[self._launch(link.device)] = assignment if assignment.index is None else _Assignment(None)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 import covey
-from covey.cli.options import Device, Overwrite, Set, Threads, Workers, as_settings, how, print_figures
+from covey.cli.options import Device, Overwrite, Set, Threads, Workers, as_settings, print_figures
 from covey.cli.paper.fedopt_flags import TASK_FLAGS, WITHOUT_EFFECT, optimizer_table, parse
 from covey.cli.paper.flags import PrintConfig, flag, load_table, print_table
 from covey.errors import suggest
@@ -121,7 +121,7 @@ def _task_tables(name: str, source: str | None, flags: dict[str, Any], caps: dic
 def _train(file: "covey.ExperimentFile", rounds: int, out: Path, overwrite: bool) -> None:
     """The last figures are of the whole test split."""
     experiment = file.experiment
-    done = experiment.run(rounds, out, overwrite=overwrite, **how(file))
+    done = experiment.run(rounds, out, callbacks=file.callbacks, overwrite=overwrite, **file.how)
     figures = {name: own for name, own in done.metrics.items() if name.startswith("test_")}
     tested = 0 if experiment.test is None else int(experiment.test.sizes.sum())
     if tested and (not figures or (experiment.evaluation.examples or tested) < tested):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import covey
-from covey.cli.options import Out, Overwrite, Set, Threads, Workers, as_settings, how
+from covey.cli.options import Out, Overwrite, Set, Threads, Workers, as_settings
 from covey.cli.paper.flags import PrintConfig, count_examples, figure, flag, load_table, print_line, print_table
 
 if TYPE_CHECKING:
@@ -201,7 +201,11 @@ def fetchsgd(
         figures = file.experiment.evaluate(file.experiment.initial_model(), resources=file.resources)
         print_line(f"before training  test_loss={figures['test_loss']:.4f}  test_acc={figures['test_accuracy']:.4f}")
     report, folder = _EpochLines(epoch_rounds), out or checkpoint_path
-    report(file.experiment.run(table["rounds"], folder, callbacks=[report], overwrite=overwrite, **how(file)))
+    report(
+        file.experiment.run(
+            table["rounds"], folder, callbacks=[*file.callbacks, report], overwrite=overwrite, **file.how
+        )
+    )
 
 
 def _review(context: typer.Context, mode: Mode) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import covey
-from covey.cli.options import Out, Overwrite, Set, Threads, Workers, as_settings, how
+from covey.cli.options import Out, Overwrite, Set, Threads, Workers, as_settings
 from covey.cli.paper.flags import (
     PrintConfig,
     count_examples,
@@ -142,7 +142,9 @@ def zeno(
         return
     file = load_table(table)
     report = _EpochLines({epoch_ends[epoch]: (epoch, [0, *epoch_ends][epoch]) for epoch in shown})
-    report(file.experiment.run(table["rounds"], out, callbacks=[report], overwrite=overwrite, **how(file)))
+    report(
+        file.experiment.run(table["rounds"], out, callbacks=[*file.callbacks, report], overwrite=overwrite, **file.how)
+    )
 
 
 def _source(dataset: Dataset, path: Path | None) -> "tuple[Table, int]":

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from covey.errors import printable
 from covey.runs.files import writing
 
 logger = logging.getLogger("covey")
@@ -15,7 +16,7 @@ logger = logging.getLogger("covey")
 class Audit:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._refused: set[tuple[str, str]] = set()
+        self._noted: set[tuple[str, str]] = set()
         with writing(path), path.open("a+b") as file:
             if file.tell() and file.seek(-1, os.SEEK_END) >= 0 and file.read(1) != b"\n":  # cut short by a crash
                 file.write(b"\n")
@@ -25,11 +26,15 @@ class Audit:
         with writing(self._path), self._path.open("ab") as file:
             file.write(json.dumps(line).encode() + b"\n")
         if event == "closed":
-            self._refused.clear()
+            self._noted.clear()
+
+    def is_news(self, party: str, what: str) -> bool:
+        """Once in a round, so that no party can fill the disk."""
+        known = (party, what) in self._noted
+        self._noted.add((party, what))
+        return not known
 
     def refusal(self, party: str, code: str, reason: str) -> None:
-        """Once in a round for each party and kind, so that none can fill the disk."""
-        if (party, code) not in self._refused:
-            self._refused.add((party, code))
-            logger.warning("Refused %r: %s", party, reason if reason.isprintable() else repr(reason))
+        if self.is_news(party, code):
+            logger.warning("Refused %r: %s", party, printable(reason))
             self.note("refused", party=party, code=code, reason=reason)

@@ -10,14 +10,16 @@ from typing import Any
 
 from covey.config.federation import Federation
 from covey.deploy.aggregator.audit import Audit
+from covey.deploy.aggregator.gate import Gate
 from covey.deploy.aggregator.inbox import Inbox, Outcomes
 from covey.deploy.aggregator.pace import Pace
 from covey.deploy.protocol import Refusal, Task
+from covey.errors import listed
 
 logger = logging.getLogger("covey")
 
-_FAREWELL_SECONDS = 15
-"""How long the end waits for a site that is silent. It is more than one waits between two attempts."""
+_FAREWELL_SECONDS = 15, 3600
+"""How long the end waits for a silent site, which is more than one waits between two attempts; and for any."""
 
 
 @dataclass
@@ -29,39 +31,54 @@ class _Phase:
     opened: float = field(default_factory=time.monotonic)
 
     @property
-    def waiting(self) -> list[str]:
-        return [] if self.is_closed else [site for site in self.tasks if site not in self.outcomes]
+    def unanswered(self) -> list[str]:
+        return [site for site in self.tasks if site not in self.outcomes]
+
+    @property
+    def accepted(self) -> list[str]:
+        return [site for site in self.tasks if self.outcomes.get(site, "missed") is None]
+
+    def awaits(self, site: str) -> bool:
+        return not self.is_closed and site in self.tasks and site not in self.outcomes
 
 
 class Board:
-    def __init__(self, sites: Sequence[str], federation: Federation, inbox: Inbox, audit: Audit) -> None:
+    def __init__(self, sites: Sequence[str], federation: Federation, inbox: Inbox, audit: Audit, gate: Gate) -> None:
         self.sites, self._federation, self.inbox, self.audit = sites, federation, inbox, audit
-        self._phase = _Phase("joining", {})
+        self._gate, self._phase = gate, _Phase("joining", {})
         self._changed = asyncio.Condition()
         self._paces = {site: Pace() for site in sites}
         self.seen: dict[str, float] = {}
         self._closing: asyncio.Task[None] | None = None
+
+    async def keep_watch(self) -> None:
+        """No request may come to prompt a look at the certificates: a revoked site may be silent."""
+        while True:
+            await asyncio.sleep(1)
+            self._gate.refresh()
+            async with self._changed:
+                self._changed.notify_all()
 
     async def gather(self, *, needs_all: bool) -> None:
         """Wait until the sites have joined, as a round waits for their answers."""
         async with self._changed:
             known = dict[str, str | None].fromkeys(self.inbox.sizes)
             self._phase = _Phase("joining", dict.fromkeys(self.sites, Task(kind="wait")), known)
-            await self._until_enough(self._phase, len(self.sites) if needs_all else 0)
+            await self._until_enough(self._phase, len(self.sites) if needs_all else self._quorum(self._phase))
             self._phase.is_closed = True
             await asyncio.to_thread(self.inbox.begin)
 
-    async def enrol(self, site: str, sizes: Mapping[str, int]) -> None:
+    async def enrol(self, site: str, sizes: Mapping[str, int], serial: int) -> None:
         async with self._changed:
-            if site not in self.inbox.sizes:
-                await asyncio.to_thread(self.inbox.enrol, site, sizes)
-            if (before := self.inbox.sizes[site]) != sizes:
+            if (before := self.inbox.sizes.get(site)) not in (None, sizes) and self.inbox.has_begun:
                 raise Refusal(
                     409,
                     "data",
                     f"Its examples were {before} when it first joined this run, and are {sizes}. Restore the data, or "
                     "begin a new run with this one's model as its weights.",
                 )
+            if (before, self.inbox.serial(site)) != (sizes, serial):
+                await asyncio.to_thread(self.inbox.enrol, site, sizes, serial)
             if self._phase.name == "joining":
                 self._phase.outcomes[site] = None
             self._changed.notify_all()
@@ -80,15 +97,18 @@ class Board:
             await self._changed.wait_for(lambda: site in phase.outcomes or phase.is_closed)
         return site in phase.outcomes and (phase.outcomes[site] or True)
 
-    async def closed(self) -> None:
+    async def closed(self) -> str | None:
+        """Why it falls short of the quorum, if it does."""
         assert self._closing
         await self._closing
+        accepted, needed = len(self._phase.accepted), self._quorum(self._phase) if self._federation.quorum else 0
+        return f"only {accepted} of a quorum of {needed} sent a sound update" if accepted < needed else None
 
     async def task_for(self, site: str, patience: float) -> Task | None:
         """None if it has none within that time."""
         with suppress(TimeoutError):
             async with asyncio.timeout(patience), self._changed:
-                await self._changed.wait_for(lambda: self._phase.name != "joining" and site in self._phase.waiting)
+                await self._changed.wait_for(lambda: self._phase.name != "joining" and self._phase.awaits(site))
                 return self._phase.tasks[site]
         return None
 
@@ -97,7 +117,7 @@ class Board:
         phase = self._phase
         if name == phase.name and site in phase.outcomes:
             raise Refusal(409, "repeated", f"Its answer to {name} has come already, and counts once.")
-        if name != phase.name or site not in phase.waiting:
+        if name != phase.name or not phase.awaits(site):
             raise Refusal(409, "late", f"The aggregator no longer waits for {name[:40]}.")
         return phase.tasks[site]
 
@@ -119,12 +139,17 @@ class Board:
         async with self._changed:
             self._phase = phase = _Phase(next((own.name for own in tasks.values()), "done"), tasks)
             self._changed.notify_all()
-            while phase.waiting:
-                heard = max(self.seen.get(site, phase.opened) for site in phase.waiting)
-                if (left := heard + _FAREWELL_SECONDS - time.monotonic()) <= 0:
+            # One that has missed the last deadline may be training still.
+            patience = max(_FAREWELL_SECONDS[0], self._federation.deadline or 0)
+            while waiting := self._waiting(phase):
+                heard = max(self.seen.get(site, phase.opened) for site in waiting)
+                if time.monotonic() > min(heard, phase.opened + _FAREWELL_SECONDS[1]) + patience:
+                    logger.warning(
+                        "The last model has not reached the %s. Serving the same again hands it out.",
+                        listed("site", waiting),
+                    )
                     return
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), left)
+                await self._changed.wait()
 
     def status(self) -> dict[str, Any]:
         phase, now = self._phase, time.monotonic()
@@ -135,7 +160,7 @@ class Board:
                 task.kind, f"evaluating {task.kind}"
             ),
             "seconds": round(now - phase.opened, 1),
-            "waiting_for": phase.waiting,
+            "waiting_for": self._waiting(phase),
             "deadline": self._federation.deadline,
             "quorum": self._quorum(phase),
             "sites": {
@@ -154,24 +179,36 @@ class Board:
         async with self._changed:
             if phase.is_closed:
                 return
-            await self._until_enough(phase)
-            missed, phase.is_closed = phase.waiting, True
+            # If only some sites are asked, these may all be down while others could go on.
+            await self._until_enough(phase, self._quorum(phase) * (len(phase.tasks) == len(self.sites)))
+            missed, phase.is_closed = phase.unanswered, True
             self._changed.notify_all()
-            if missed or any(phase.outcomes.values()):  # otherwise the answers themselves are the record
-                await asyncio.to_thread(self.inbox.close, phase.name, phase.outcomes)
+            if len(phase.accepted) < len(phase.tasks) or len(self.inbox.sizes) < len(self.sites):
+                await asyncio.to_thread(self.inbox.close, phase.name, phase.outcomes)  # or else the answers tell all
             for site in missed if phase.name.endswith("update") else ():
                 self._paces[site].missed += 1
                 self._time(site, phase)
-            accepted = [site for site in phase.tasks if phase.outcomes.get(site, "missed") is None]
-            self.audit.note("closed", task=phase.name, accepted=accepted, missed=missed)
+            self.audit.note("closed", task=phase.name, accepted=phase.accepted, missed=missed)
 
-    async def _until_enough(self, phase: _Phase, least: int = 0) -> None:
-        """All have answered, or the deadline has passed and a quorum has. A timer ends the first wait."""
+    async def _until_enough(self, phase: _Phase, needed: int) -> None:
+        """All have answered, or the deadline has passed and so many have. A timer ends the first wait."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self._federation.deadline):
-                await self._changed.wait_for(lambda: not phase.waiting)
-        needed = max(least, self._quorum(phase))
-        await self._changed.wait_for(lambda: not phase.waiting or [*phase.outcomes.values()].count(None) >= needed)
+                await self._changed.wait_for(lambda: not self._waiting(phase))
+        await self._changed.wait_for(lambda: not self._waiting(phase) or len(phase.accepted) >= needed)
+
+    def _waiting(self, phase: _Phase) -> list[str]:
+        """No one waits for a revoked site, unless there is no other."""
+        revoked = (
+            {site for site in self.sites if self.inbox.serial(site) in self._gate.revoked}
+            if self._gate.revoked
+            else set()
+        )
+        return [
+            site
+            for site in self.sites
+            if phase.awaits(site) and (site not in revoked or len(revoked) == len(self.sites))
+        ]
 
     def _quorum(self, phase: _Phase) -> int:
         return min(len(phase.tasks), (self._federation.quorum or 1) if self._federation.deadline else len(self.sites))

@@ -19,12 +19,12 @@ class Gate:
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
         self._stamps: object = None
-        self.context, self._revoked = identity.context(serving=True), identity.revoked()
+        self.context, self.revoked = identity.context(serving=True), identity.revoked()
 
     def admit(self, certificate: bytes) -> Party:
         self.refresh()
         party = _party(certificate)
-        if party.serial in self._revoked:
+        if party.serial in self.revoked:
             raise Refusal(403, "revoked", "Its certificate has been revoked.")
         if party.expires < datetime.now(UTC):
             raise Refusal(403, "expired", f"Its certificate expired on {party.expires:%F}. {RENEW}")
@@ -43,7 +43,7 @@ class Gate:
         if stamps != self._stamps:
             self._stamps = stamps
             try:
-                self._revoked |= self._identity.revoked()
+                self.revoked |= self._identity.revoked()
                 self._identity.context(serving=True)  # a failed load would spoil the one in use
                 self._identity.load_into(self.context)
             except SettingsError as error:

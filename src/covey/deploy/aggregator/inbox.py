@@ -47,8 +47,14 @@ class Inbox:
     def has_begun(self) -> bool:
         return bool(self._entries.get("has_begun"))
 
-    def enrol(self, site: str, sizes: Mapping[str, int]) -> None:
-        self._amend(sizes={**self.sizes, site: sizes})
+    def serial(self, site: str) -> int:
+        """Of the certificate with which it last joined, or 0."""
+        return int(self._entries.get("serials", {}).get(site, "0"), 16)
+
+    def enrol(self, site: str, sizes: Mapping[str, int], serial: int) -> None:
+        self._amend(
+            sizes={**self.sizes, site: sizes}, serials={**self._entries.get("serials", {}), site: f"{serial:x}"}
+        )
 
     def begin(self) -> None:
         self._amend(has_begun=True)

@@ -3,15 +3,15 @@
 import asyncio
 import os
 import socket
+import ssl
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from aiohttp import web
 
-from covey.deploy.aggregator.gate import Gate
 from covey.errors import SettingsError
 
 T = TypeVar("T")
@@ -46,7 +46,13 @@ class Listener:
         self._aborted.set_exception(error)
 
     @contextmanager
-    def serving(self, application: web.Application, gate: Gate, port: socket.socket) -> Iterator[None]:
+    def serving(
+        self,
+        application: web.Application,
+        context: ssl.SSLContext,
+        port: socket.socket,
+        background: Callable[[], Coroutine[Any, Any, None]],
+    ) -> Iterator[None]:
         pool, barrier = ThreadPoolExecutor(DISK_THREADS, "covey-disk"), threading.Barrier(DISK_THREADS)
         list(pool.map(lambda _: barrier.wait(), range(DISK_THREADS)))  # so that none starts in some later round
         self._loop.set_default_executor(pool)
@@ -56,16 +62,10 @@ class Listener:
             application, access_log=None, auto_decompress=False, shutdown_timeout=0.25, read_bufsize=2**19
         )
 
-        async def renewing() -> None:
-            """With an expired certificate no request would ever come to prompt it."""
-            while True:
-                await asyncio.sleep(5)
-                gate.refresh()
-
         async def start() -> "asyncio.Task[None]":
             await runner.setup()
-            await web.SockSite(runner, port, ssl_context=gate.context).start()
-            return asyncio.create_task(renewing())
+            await web.SockSite(runner, port, ssl_context=context).start()
+            return asyncio.create_task(background())
 
         async def stop() -> None:
             transports = [own.transport for own in runner.server.connections] if runner.server else []
@@ -77,7 +77,7 @@ class Listener:
             await asyncio.gather(*others, return_exceptions=True)
 
         try:
-            self._renewing = self.wait(start())
+            self._background = self.wait(start())
             yield
         finally:
             asyncio.run_coroutine_threadsafe(stop(), self._loop).result()

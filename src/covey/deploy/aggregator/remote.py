@@ -1,15 +1,13 @@
 """The executor whose workers are the sites."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import ClientId, PooledMetric, State, Update
+from covey.core import ClientId, PooledMetric, Skip, State, Update
 from covey.data.sites import Sites
 from covey.deploy.aggregator.board import Board
 from covey.deploy.aggregator.downloads import Edition
@@ -23,6 +21,9 @@ from covey.errors import listed
 from covey.runtime.executor import Executor, Setup
 
 logger = logging.getLogger("covey")
+
+_Answer = tuple[Result, dict[str, Tensor]] | str | None
+"""The answer, why it was refused, or None if none came."""
 
 
 class Remote(Executor):
@@ -75,22 +76,29 @@ class Remote(Executor):
             self._routes.edition = Edition(shared, earlier)
             self._board.inbox.prune(self._safe_round())
 
-    def _answers(
-        self, tasks: Mapping[str, Task]
-    ) -> Iterator[tuple[ClientId, tuple[Result, dict[str, Tensor]] | str | None]]:
-        """In the tasks' order, each as soon as it is there: the answer, why it was refused, or None if none came."""
+    def _answers(self, tasks: Mapping[str, Task]) -> Iterator[tuple[ClientId, _Answer]]:
+        """In the tasks' order, each as soon as it is there."""
         assert self._board
-        self._wait(self._board.open(tasks))
-        for site, task in tasks.items():
-            outcome = self._wait(self._board.outcome(site))
-            yield self._sites[site], self._board.inbox.read(task.name, site) if outcome is True else outcome or None
-        self._wait(self._board.closed())
+        board, order = self._board, list(tasks)
+        self._wait(board.open(tasks))
+        if not tasks.keys() <= board.inbox.sizes.keys():  # the largest comes first, and a size is yet to be told
+            self._wait(board.closed())
+            order = sorted(
+                filter(tasks.__contains__, self._sites),
+                key=lambda site: -board.inbox.sizes.get(site, {}).get("train", 0),
+            )
+        for site in order:
+            outcome = self._wait(board.outcome(site))
+            yield self._sites[site], board.inbox.read(tasks[site].name, site) if outcome is True else outcome or None
+        self._shortfall = self._wait(board.closed())
 
     def _train(self, shared: Broadcast, blocks: list[Block]) -> Iterator[BlockResult]:
         assert self._board
+        settled = self._safe_round()
         round, clients = blocks[0].round, {client: own for block in blocks for client, own in block.clients.items()}
         tasks = {
-            str(client): Task(kind="update", round=round, counted=_counted(own)) for client, own in clients.items()
+            str(client): Task(kind="update", round=round, counted=_counted(own), settled=settled)
+            for client, own in clients.items()
         }
         for client, answer in self._answers(tasks):
             if answer is None:
@@ -111,25 +119,21 @@ class Remote(Executor):
                 states = {client: {"local": {"round": torch.tensor(round)}}} if result.keeps_state else {}
                 yield BlockResult([Update((client,), weights[self._job.weighting], tensors, result.tally)], states)
                 del answer, tensors  # before the next one is read
+        if self._shortfall and not self._job.privacy:  # a skipped round would tell who was sampled
+            raise Skip(self._shortfall)
 
     def _evaluate(self, shared: Broadcast, shards: list[Shard]) -> Iterator[Scores]:
-        """Each site is asked once, for all its shards."""
-        split, pieces, local = shards[0].split, defaultdict(list), dict[ClientId, State]()
-        for shard in shards:
-            local |= shard.local or {}
-            for client, rows in shard.spans:
-                pieces[client].append(rows)
+        [shard] = shards
+        split, local = shard.split, shard.local or {}
         tasks = {
             str(client): Task(
                 kind=split,
                 round=shared.round,
                 counted=_counted({"local": local[client]} if client in local else None),
-                rows=None
-                if sum(map(len, rows)) == self._job.splits[split].size(client)
-                else np.concatenate(rows).tolist(),
-                personalized=shards[0].local is not None,
+                rows=None if isinstance(rows, range) else rows.tolist(),
+                personalized=shard.local is not None,
             )
-            for client, rows in pieces.items()
+            for client, rows in shard.spans
         }
         forms: dict[str, object] = {}
         for client, answer in self._answers(tasks):

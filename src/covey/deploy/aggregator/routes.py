@@ -119,9 +119,10 @@ class Routes:
             )
         if not joining.sizes.get("train"):
             raise wire.Unsound("it has no training examples")
-        await self._board.enrol(site, {str(split): size for split, size in joining.sizes.items()})
-        serial = f"{self._party(request).serial:x}"
-        self._board.audit.note("joined", site=site, serial=serial, address=request.remote, plan=digest(self._terms))
+        serial, audit = self._party(request).serial, self._board.audit
+        await self._board.enrol(site, {str(split): size for split, size in joining.sizes.items()}, serial)
+        if audit.is_news(site, str(serial)):
+            audit.note("joined", site=site, serial=f"{serial:x}", address=request.remote, plan=digest(self._terms))
         return web.json_response({"run": self._board.inbox.run, "session": self._sessions[site]})
 
     async def _task(self, request: web.Request) -> web.StreamResponse:

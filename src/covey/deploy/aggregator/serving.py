@@ -64,17 +64,19 @@ def serve(
     with ExitStack() as held:
         socket = held.enter_context(bound(host, port))
         training = held.enter_context(Training(prepared, options))
-        inbox = Inbox(folder.path, list(party.sites), digest(party.terms), afresh=overwrite)
+        # Answers are of use only to a run that also starts from the same weights.
+        start = digest(party.terms | (folder.read_manifest() or {})["fingerprints"])
+        inbox = Inbox(folder.path, list(party.sites), start, afresh=overwrite)
         audit, port = Audit(folder.path / "audit.jsonl"), socket.getsockname()[1]
-        board = Board(list(party.sites), file.federation, inbox, audit)
+        board = Board(list(party.sites), file.federation, inbox, audit, gate)
         routes = Routes(board, gate, Expectations(prepared.job), party.terms, file.rounds)
         remote.attach(listener, board, routes, folder.checkpoints.oldest_round)
-        held.enter_context(listener.serving(routes.application(), gate, socket))
+        held.enter_context(listener.serving(routes.application(), gate.context, socket, board.keep_watch))
         audit.note("started", run=inbox.run, plan=digest(party.terms), round=training.broadcast.round, port=port)
         logger.info("Listening on port %d for %s.", port, ", ".join(party.sites))
         if on_listening:
             on_listening(port, listener.abort)
-        run = training.run(callbacks)
+        run = training.run([*file.callbacks, *callbacks])
         training.save()
         remote.dismiss(training.broadcast, training.state_of)
         audit.note("finished", round=run.round)

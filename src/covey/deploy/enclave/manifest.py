@@ -105,6 +105,7 @@ def write(
     with writing(folder):
         for name in (*(f"sealed/{own}" for own in _SEALED), "plain"):
             (folder / name).mkdir(0o700, parents=True, exist_ok=True)
+    write_whole(folder / "hosts", b"127.0.0.1 localhost\n")  # the host's own may change, and then fail its hash
     for name, text in texts.items():
         write_whole(folder / f"{name}.manifest.template", text.encode())
     return [folder / f"{name}.manifest.template" for name in texts]
@@ -126,10 +127,7 @@ class _Manifest:
             )
             if own.is_dir() and own != Path("/usr/lib")
         ]
-        folders, files = (
-            _outermost([*libraries, *imports]),
-            [python, *trusted, *filter(Path.exists, [Path("/etc/hosts")])],
-        )
+        folders, files = _outermost([*libraries, *imports]), [python, *trusted, self._folder / "hosts"]
         variables = caps(self._threads) | {
             "LD_LIBRARY_PATH": ":".join(["/lib", *map(str, libraries)]),
             "PYTHONHOME": sys.base_prefix,
@@ -145,7 +143,7 @@ class _Manifest:
             "COVEY_CACHE": "/sealed/run/cache",
             **({"LD_PRELOAD": "/lib/libgomp.so.1"} if self._libgomp else {}),
         }
-        shown = _outermost([*folders, *mounts, python, *files[1 + len(trusted) :]])
+        shown = _outermost([*folders, *mounts, python])
         sealed = {"type": "encrypted", "key_name": self._key_name, "enable_recovery": True}
         settings: dict[str, Any] = {
             "libos.entrypoint": str(python),
@@ -154,6 +152,7 @@ class _Manifest:
             "fs.start_dir": "/tmp",
             "fs.mounts": [
                 {"path": "/tmp", "type": "tmpfs"},
+                {"path": "/etc/hosts", "uri": f"file:{self._folder / 'hosts'}"},
                 {"path": "/lib", "uri": f"file:{_RUNTIME}"},
                 *({"path": str(own), "uri": f"file:{own}"} for own in shown),
                 *(

@@ -108,7 +108,9 @@ class _Site:
         task = Task.parse(link.persistently(lambda: link.ask("GET", "/task", most=most)))
         if task.kind == "wait":
             return False
-        if not self._unsent or self._unsent[0] != task:  # training is not lost to a restart of the aggregator
+        if not self._unsent or self._unsent[0] != task.model_copy(
+            update={"settled": self._unsent[0].settled}
+        ):  # training is not lost to a restart of the aggregator
             self._unsent = None
             if not self._model.shared or self._model.shared.round != task.model:
                 link.persistently(lambda: self._fetch(task.model))

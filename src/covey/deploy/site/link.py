@@ -16,7 +16,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from covey.deploy.identity import Identity
 from covey.deploy.protocol import JSON_BYTES, ROOT, Refusal
 from covey.deploy.wire import Damaged, Message, Unsound
-from covey.errors import RunError, SettingsError
+from covey.errors import RunError, SettingsError, printable
 
 logger = logging.getLogger("covey")
 
@@ -46,7 +46,9 @@ class Link:
             try:
                 result = attempt()
             except (OSError, http.client.HTTPException, Damaged, Refusal) as error:
-                if isinstance(error, Refusal) and error.status != 408 and error.status < 500:
+                # A connection shows the certificate that it began with, which may have been renewed since.
+                may_be_renewed = isinstance(error, Refusal) and error.code == "expired" and not wait
+                if isinstance(error, Refusal) and error.status != 408 and error.status < 500 and not may_be_renewed:
                     raise
                 self.close()
                 self._raise_if_permanent(error)
@@ -160,4 +162,4 @@ def _refusal(response: http.client.HTTPResponse) -> Refusal:
     with suppress(ValueError, KeyError, TypeError):
         said = json.loads(response.read(JSON_BYTES))
         code, reason = str(said["code"]), str(said["reason"])
-    return Refusal(response.status, code, reason if reason.isprintable() else repr(reason))
+    return Refusal(response.status, code, printable(reason))

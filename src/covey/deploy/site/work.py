@@ -1,6 +1,7 @@
 """A site's side of a task: the model that it has, the state that it keeps, and the answer."""
 
 import logging
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import ClientId, State, Weights
+from covey.core import ClientId, Role, State, Weights
 from covey.core.compressor import index_type
 from covey.core.tally import Tally
 from covey.core.types import Split
@@ -80,8 +81,7 @@ class Work:
             with writing(self._folder):
                 self._path(0).parent.mkdir(0o700, parents=True, exist_ok=True)
                 write_whole(self._path(task.round), encode_state(flat_copy(state)))
-                for old in {*self._path(0).parent.iterdir()} - {self._path(task.counted), self._path(task.round)}:
-                    old.unlink()
+                self._prune(task)
         return Result(
             weight=update.weight, totals=Result.totals_of(update.metrics), keeps_state=bool(state)
         ), update.tensors
@@ -89,7 +89,7 @@ class Work:
     def _evaluate(self, task: Task, shared: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
         data = self._job.splits.get(split := cast(Split, task.kind))
         size = data.size(self._site) if data else 0
-        rows = np.arange(size) if task.rows is None else np.array([own for own in task.rows if own < size], np.int64)
+        rows = range(size) if task.rows is None else np.array([own for own in task.rows if own < size], np.int64)
         if not len(rows):
             raise wire.Unsound(f"it asks for {task.kind} examples that this site does not have")
         # After a restart the aggregator may evaluate a round whose state has made way for a later one.
@@ -100,10 +100,21 @@ class Work:
         return Result(totals=Result.totals_of(scores.tallies.get(self._site, Tally()))), scores.counts
 
     def _keep_model(self, task: Task, shared: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
-        local = (self._state(task.counted) or {}).get("local")
+        local = (self._state(task.counted) or {}).get("local") if self._job.blueprint.layout[Role.LOCAL] else None
+        for earlier_run in set(self._folder.glob("states/*")) - {self._path(0).parent}:
+            shutil.rmtree(earlier_run, ignore_errors=True)
         with torch.no_grad():
             RunFolder(self._folder).write_model(self._job.blueprint.build(shared.weights, local))
         return Result(), {}
+
+    def _prune(self, task: Task) -> None:
+        """Those that did not count go, and those that no restart of the aggregator can need."""
+        rounds = sorted(
+            int(own.stem.removeprefix("round-")) for own in self._path(0).parent.glob("round-*.safetensors")
+        )
+        oldest = max((own for own in rounds if own <= min(task.settled, task.counted)), default=0)
+        for round in (own for own in rounds if own < oldest or task.counted < own < task.round):
+            self._path(round).unlink()
 
     def _state(self, round: int) -> State | None:
         if round and not self._path(round).exists():

@@ -1,0 +1,170 @@
+"""What to do after each round. Pass them as `callbacks=`, or list them in a file as `[[callbacks]]`."""
+
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+from torch import nn
+
+from covey.core import Part
+from covey.core.part import Count, NonNegative
+from covey.core.weights import load_weights, read_weights
+from covey.errors import SettingsError, suggest
+from covey.runs.folder import RunFolder
+from covey.runs.history import is_cost
+from covey.runs.run import Run
+
+__all__ = ["Callback", "EarlyStopping", "KeepBest", "TensorBoard"]
+
+logger = logging.getLogger("covey")
+
+
+class Callback(Part):
+    """A plain function of the run serves as well, unless it must know of the rounds before a resume."""
+
+    def begin(self, run: Run, evaluated: Sequence[str]) -> bool:
+        """Before the first round of this call, with the splits that are evaluated. True stops the run."""
+        return False
+
+    @abstractmethod
+    def __call__(self, run: Run) -> bool:
+        """After each round. True stops the run."""
+
+    def end(self) -> None:
+        """However the run ends."""
+
+
+class _Judging(Callback):
+    metric: str = "validation_loss"
+    mode: Literal["min", "max"] | None = None
+    """Which is better. By default less of a loss or an error, and more of anything else."""
+
+    @model_validator(mode="after")
+    def _on_validation_data(self) -> Self:
+        if not self.metric.startswith("validation_"):
+            raise ValueError(
+                f"choosing by {self.metric!r} would flatter the result. Use a metric of the validation data, such as "
+                "'validation_accuracy'."
+            )
+        return self
+
+    def begin(self, run: Run, evaluated: Sequence[str]) -> bool:
+        if "validation" not in evaluated:
+            raise SettingsError(
+                f"{type(self).__name__} goes by the validation data, which is not evaluated. Give the experiment some, "
+                "as with validation = 0.1 in [data], and have it in evaluation.on."
+            )
+        return False
+
+    def _score(self, record: Mapping[str, Any]) -> float | None:
+        """Higher is better. None if the round was not evaluated."""
+        known = [name for name in record if name.startswith("validation_")]
+        if "validation_loss" in known and self.metric not in known:
+            raise SettingsError(f"There is no metric {self.metric!r}. {suggest(self.metric, known)}")
+        if self.metric not in known:
+            return None
+        sign = -1 if (self.mode == "min" if self.mode else is_cost(self.metric)) else 1
+        return -math.inf if record[self.metric] is None else float(sign * record[self.metric])
+
+
+class EarlyStopping(_Judging):
+    """Stops after `patience` evaluations in a row that fail to beat the best so far by more than `min_delta`."""
+
+    kind: ClassVar[str] = "early-stopping"
+    patience: Count = 5
+    min_delta: NonNegative = 0.0
+    _best: float = -math.inf
+    _since: int = 0
+
+    def begin(self, run: Run, evaluated: Sequence[str]) -> bool:
+        super().begin(run, evaluated)
+        self._best, self._since = -math.inf, 0
+        for record in run.history:
+            self._note(record)
+        return self._is_over(run)
+
+    def __call__(self, run: Run) -> bool:
+        self._note(run.metrics)
+        return self._is_over(run)
+
+    def _note(self, record: Mapping[str, Any]) -> None:
+        if (score := self._score(record)) is not None:
+            self._best, self._since = (
+                (score, 0) if score > self._best + self.min_delta else (self._best, self._since + 1)
+            )
+
+    def _is_over(self, run: Run) -> bool:
+        if self._since >= self.patience:
+            logger.info(
+                "Stopping after round %d: %s has not improved in %d evaluations.", run.round, self.metric, self._since
+            )
+        return self._since >= self.patience
+
+
+class KeepBest(_Judging):
+    """Keeps the model of the best evaluation: as its `model`, and as `best.safetensors` in the run folder."""
+
+    kind: ClassVar[str] = "keep-best"
+    _best: tuple[float, int, nn.Module] | None = None
+
+    @property
+    def model(self) -> nn.Module | None:
+        return self._best[2] if self._best else None
+
+    @property
+    def round(self) -> int | None:
+        return self._best[1] if self._best else None
+
+    def begin(self, run: Run, evaluated: Sequence[str]) -> bool:
+        super().begin(run, evaluated)
+        self._best = None
+        folder = run.folder and RunFolder(run.folder)
+        if folder and self.metric in (notes := folder.notes_on_best()):
+            load_weights(model := run.model_of(""), read_weights(folder.best))
+            self._best = self._score({self.metric: float(notes[self.metric])}) or 0.0, int(notes["round"]), model
+        return False
+
+    def __call__(self, run: Run) -> bool:
+        if (score := self._score(run.metrics)) is not None and score > (self._best[0] if self._best else -math.inf):
+            self._best = score, run.round, run.model
+            if run.folder:
+                notes = {"round": str(run.round), self.metric: repr(run.metrics[self.metric])}
+                RunFolder(run.folder).write_model(run.model, best=notes)
+        return False
+
+
+class TensorBoard(Callback):
+    """Writes each round's numbers for TensorBoard, by default to `tensorboard` in the run folder."""
+
+    kind: ClassVar[str] = "tensorboard"
+    folder: Path | None = None
+    _writer: Any = None
+
+    def begin(self, run: Run, evaluated: Sequence[str]) -> bool:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            raise SettingsError(
+                "This needs the extra 'tensorboard'. In Covey's folder, run: pip install '.[tensorboard]'"
+            ) from None
+        if not (folder := self.folder or (run.folder and run.folder / "tensorboard")):
+            raise SettingsError("TensorBoard needs somewhere to write. Give it a folder, or give the run one.")
+        self._writer = SummaryWriter(str(folder), purge_step=run.round + 1, flush_secs=10)
+        return False
+
+    def __call__(self, run: Run) -> bool:
+        for name, value in run.metrics.items():
+            if isinstance(value, int | float) and name != "round":
+                group, _, rest = name.partition("_")
+                is_grouped = group in ("train", "validation", "test", "client", "bytes")
+                self._writer.add_scalar(f"{group}/{rest}" if is_grouped else f"run/{name}", value, run.round)
+        return False
+
+    def end(self) -> None:
+        if self._writer:
+            self._writer.close()
+        self._writer = None

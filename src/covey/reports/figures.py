@@ -1,0 +1,85 @@
+"""The kinds of figure, and `plot`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from covey.data import FederatedData
+from covey.errors import SettingsError, suggest
+from covey.reports import curves, maps
+from covey.reports.panel import Panel, figure_of
+from covey.reports.traces import Source, Study
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_PANELS = 12
+
+Kind = Literal["heat", "curves", "bytes", "rejections", "clients", "privacy", "resources"]
+
+
+class Section(NamedTuple):
+    title: str
+    note: str
+    panels: Callable[[Study, str], Iterator[Panel]]
+    needs: str
+
+
+SECTIONS: dict[Kind, Section] = {
+    "heat": Section(
+        "Settings against each other",
+        "The mean over seeds of each run's last value.",
+        maps.heat,
+        "a grid over two settings",
+    ),
+    "curves": Section(
+        "Learning", "A line is the mean over seeds, and its band their range.", curves.learning, "a finished round"
+    ),
+    "bytes": Section(
+        "Traffic",
+        "Bytes are summed over all clients and rounds so far.",
+        curves.traffic,
+        "a compressor, or runs that send unlike amounts",
+    ),
+    "rejections": Section(
+        "Who was left out, and when",
+        "For the first seed. A rule discards; screening rejects.",
+        maps.rejections,
+        "an update that was left out",
+    ),
+    "clients": Section(
+        "Spread over clients",
+        "The median client, in a band from the 10th to the 90th percentile.",
+        curves.clients,
+        "evaluation.per_client",
+    ),
+    "privacy": Section("Privacy spent", "Each run's own. Together they spend more.", curves.privacy, "privacy"),
+    "resources": Section(
+        "Memory, threads and time",
+        "Over all of a run's processes on its machine.",
+        curves.resources,
+        "a finished round",
+    ),
+}
+
+
+def plot(
+    source: Source | Iterable[Source] | FederatedData, kind: Kind = "curves", *, metric: str | None = None
+) -> "Figure":
+    """A matplotlib figure of runs, sweeps or their folders; or of how federated data's labels lie over its clients."""
+    if isinstance(source, FederatedData):
+        from covey.data.overview import LabelSkew
+
+        return figure_of([Panel("labels", "", LabelSkew.of(source, metric).draw)])
+    if kind not in SECTIONS:
+        raise SettingsError(f"There is no kind of figure {kind!r}. {suggest(kind, SECTIONS)}")
+    study = Study(source)
+    panels = SECTIONS[kind].panels(study, study.headline(metric) or "")
+    chosen = [
+        own
+        for own in islice(panels, MOST_PANELS)
+        if not metric or kind != "curves" or own.name.startswith(f"{metric} ")
+    ]
+    if not chosen:
+        raise SettingsError(f"There is nothing to draw: a figure of the kind {kind!r} needs {SECTIONS[kind].needs}.")
+    return figure_of(chosen)

@@ -1,0 +1,162 @@
+"""One HTML page with no script, and nothing to fetch."""
+
+import base64
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from html import escape
+from importlib.resources import files
+from itertools import islice
+from pathlib import Path
+
+from covey.errors import SettingsError
+from covey.reports.figures import MOST_PANELS, SECTIONS
+from covey.reports.panel import Panel, figure_of, rendered
+from covey.reports.traces import Source, Study
+from covey.runs.files import write_whole, writing
+from covey.runs.identity import dotted
+from covey.runs.labels import shown
+from covey.sweeps.results import spread, tally
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_MOST_COLUMNS = 24
+
+
+def report(
+    source: Source | Iterable[Source],
+    out: str | os.PathLike[str] = "report.html",
+    *,
+    metric: str | None = None,
+    figures: str | os.PathLike[str] | None = None,
+) -> Path:
+    """Write the page of runs, sweeps or their folders, finished or not. `figures` gets PNG and PDF files."""
+    page, study = Path(out).expanduser(), Study(source)
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise SettingsError(f"{page} should end in .html. For PNG and PDF files, name a folder for the figures.")
+    metric = study.headline(metric)
+    sections = {"results": ("Results", _results(study, metric))}
+    for kind, section in SECTIONS.items():
+        if panels := list(islice(section.panels(study, metric or ""), MOST_PANELS + 1)):
+            note = section.note + f" Only the first {MOST_PANELS} are shown." * (len(panels) > MOST_PANELS)
+            pictures = (_picture(own, f"{kind}-{at}", figures) for at, own in enumerate(panels[:MOST_PANELS], 1))
+            sections[kind] = (
+                section.title,
+                f'<p class="note">{escape(note)}</p><div class="figures">{"".join(pictures)}</div>',
+            )
+    sections |= {
+        name: own
+        for name, own in {
+            "problems": ("What went wrong", _problems(study)),
+            "settings": ("Settings", _settings(study)),
+        }.items()
+        if own[1]
+    }
+    title = escape(study.title)
+    text = f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><link rel="icon" href="data:,">
+<title>{title}</title><style>{files("covey.reports").joinpath("page.css").read_text()}</style></head><body>
+<header><h1>{title}</h1><p class="note">{tally(own.status for own in study.traces)}, as of {datetime.now():%F %R}</p>
+<nav>{"".join(f'<a href="#{name}">{own[0]}</a>' for name, own in sections.items())}</nav></header><main>
+{"".join(f'<section id="{name}"><h2>{heading}</h2>{body}</section>' for name, (heading, body) in sections.items())}
+</main></body></html>
+"""
+    with writing(page):
+        page.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(page, text.encode(errors="replace"))
+    return page
+
+
+def _picture(panel: Panel, number: str, folder: str | os.PathLike[str] | None) -> str:
+    figure, name = figure_of([panel]), re.sub(r"[^a-z0-9]+", "-", f"{number} {panel.name}".lower()).strip("-")[:100]
+    for format in ("png", "pdf") if folder else ():
+        with writing(path := Path(folder or "").expanduser() / f"{name}.{format}"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, rendered(figure, format))
+    encoded = base64.b64encode(rendered(figure, "svg")).decode()
+    return (
+        f'<img alt="{escape(panel.name.strip())}" width="440" height="340" src="data:image/svg+xml;base64,{encoded}">'
+    )
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
+    """The first so many columns name the rows."""
+
+    def cells(row: Sequence[str]) -> Iterator[str]:
+        return (f"<th>{escape(own)}</th>" if at < labels else f"<td>{escape(own)}</td>" for at, own in enumerate(row))
+
+    body = "".join(f"<tr>{''.join(cells(row))}</tr>" for row in rows)
+    heading = "".join(f"<th>{escape(own)}</th>" for own in head)
+    return (
+        f'<div class="table" tabindex="0"><table><thead><tr>{heading}</tr></thead><tbody>{body}</tbody></table></div>'
+    )
+
+
+def _results(study: Study, metric: str | None) -> str:
+    plain = [name for name in study.metrics if name.startswith(("test_", "validation_")) and "_client_" not in name]
+    metrics = [
+        name for name in dict.fromkeys([metric, *plain[:8], "train_loss", "epsilon"]) if name and name in study.metrics
+    ]
+    rows = []
+    for traces in study.grouped(study.axes).values():
+        values = ([own for trace in traces if (own := trace.last(name)) is not None] for name in metrics)
+        rounds = sorted({len(own.history) for own in traces})
+        reached = " to ".join(dict.fromkeys(f"{own:,}" for own in (rounds[0], rounds[-1])))
+        rows.append(
+            [
+                *(traces[0].labels[axis] for axis in study.axes),
+                *map(spread, values),
+                reached,
+                tally(own.status for own in traces),
+            ]
+        )
+    note = '<p class="note">Last values, as the mean ± the standard deviation over seeds.</p>' * (
+        len(rows) < len(study.traces)
+    )
+    return note + _table([*study.axes, *metrics, "rounds", "runs"], rows, len(study.axes))
+
+
+def _problems(study: Study) -> str:
+    reasons = defaultdict(list)
+    for trace in (own for own in study.traces if own.reason):
+        reasons[trace.status, trace.reason].append(", ".join(f"{key}={own}" for key, own in trace.labels.items()))
+    return "".join(
+        f"<details><summary>{escape(f'{status}: {cells[0]}')}{f' and {len(cells) - 1} more' * (len(cells) > 1)}"
+        "</summary>"
+        f"<pre>{escape(reason)}</pre><p class='note'>{escape('; '.join(cells[1:]))}</p></details>"
+        for (status, reason), cells in reasons.items()
+    )
+
+
+def _settings(study: Study) -> str:
+    groups = {
+        label: next((own for own in traces if own.settings), None)
+        for label, traces in study.grouped(study.axes).items()
+    }
+    known = {
+        label: dict(dotted({**own.settings, "execution": own.manifest.get("execution")}))
+        for label, own in groups.items()
+        if own
+    }
+    names = [
+        name
+        for name in dict.fromkeys(name for own in known.values() for name in own)
+        if name != "seed" or len(groups) == len(study.traces)
+    ]
+    differing = [name for name in names if len({shown(own.get(name)) for own in known.values()}) > 1]
+    if not (first := next(iter(known.values()), None)):
+        return ""
+    common = _table(
+        ["setting", "value"],
+        ([name, shown(first[name])] for name in names if name not in differing and first.get(name) not in (None, [])),
+    )
+    rows = (
+        [label, *(shown(own[name]) if name in own else "" for name in differing[:_MOST_COLUMNS])]
+        for label, own in known.items()
+    )
+    more = f'<p class="note">{len(differing) - _MOST_COLUMNS} more differ.</p>' * (len(differing) > _MOST_COLUMNS)
+    unlike = _table(["", *differing[:_MOST_COLUMNS]], rows) + more if differing else ""
+    summary = "Those that all share" if differing else "All settings"
+    return f"{unlike}<details><summary>{summary}</summary>{common}</details>"

@@ -1,0 +1,76 @@
+"""One set of axes, which can stand alone on a page or beside others in a figure."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from covey.errors import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # names are users' text
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "lines.linewidth": 1.4,
+    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
+    "svg.fonttype": "none",  # the browser has more glyphs than matplotlib
+    "svg.hashsalt": "covey",
+}
+
+
+class Panel(NamedTuple):
+    name: str
+    title: str
+    draw: Callable[["Axes"], None]
+
+
+def wording(text: str, *, plain: bool = True) -> str:
+    """For a label. A metric's name is `plain`, with spaces."""
+    text = printable(text.replace("_", " ") if plain else text)
+    return text if len(text) <= 48 else f"{text[:47]}…"
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    import matplotlib
+
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|constrained_layout|Data has no positive")
+        yield
+
+
+def figure_of(panels: Sequence[Panel]) -> "Figure":
+    from matplotlib.figure import Figure
+
+    class Shown(Figure):
+        """A notebook shows it without pyplot, which would keep every figure alive."""
+
+        def _repr_png_(self) -> bytes:
+            return rendered(self, "png", dpi=110)
+
+        def savefig(self, *arguments: Any, **options: Any) -> None:
+            with styled():
+                super().savefig(*arguments, **options)
+
+    columns = 2 if len(panels) == 4 else min(3, len(panels))
+    rows = -(-len(panels) // columns)
+    with styled():
+        figure = Shown(figsize=(4.4 * columns, 3.4 * rows), layout="constrained")
+        for at, panel in enumerate(panels, 1):
+            panel.draw(axes := figure.add_subplot(rows, columns, at))
+            axes.set_title(wording(panel.title, plain=False))
+    return figure
+
+
+def rendered(figure: "Figure", format: str, dpi: int = 300) -> bytes:
+    stream, undated = io.BytesIO(), {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+    figure.savefig(stream, format=format, dpi=dpi, metadata=undated.get(format))
+    return stream.getvalue()

@@ -1,0 +1,132 @@
+"""Runs as a report sees them: what tells each from the others, and its numbers by round."""
+
+import json
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.errors import SettingsError, suggest
+from covey.runs.folder import RunFolder
+from covey.runs.history import History, headline
+from covey.runs.labels import labels_of
+from covey.runs.run import Run
+from covey.sweeps.results import MANIFEST, Results
+
+Source: TypeAlias = str | os.PathLike[str] | Run | Results
+Series: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
+"""Rounds, and a value for each. One that was not finite is NaN."""
+
+
+@dataclass(eq=False)
+class Trace:
+    name: str
+    history: History
+    manifest: Mapping[str, Any]
+    status: str
+    reason: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, folder: Path, status: str = "", reason: str = "", labels: Mapping[str, str] | None = None) -> "Trace":
+        manifest, history = RunFolder(folder).read_manifest() or {}, History(folder / "metrics.jsonl")
+        if status in ("", "pending") and history:
+            status = "done" if not status and len(history) >= manifest.get("rounds", 0) else "unfinished"
+        return cls(folder.name, history, manifest, status or "pending", reason, dict(labels or {}))
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return dict(self.manifest.get("settings", {}))
+
+    @cached_property
+    def series(self) -> dict[str, Series]:
+        columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        for record in self.history:
+            for name, value in record.items():
+                if isinstance(value, int | float | None):
+                    columns[name].extend((record["round"], np.nan if value is None else value))
+        return {name: (np.array(own[::2]), np.array(own[1::2])) for name, own in columns.items()}
+
+    def last(self, metric: str) -> float | None:
+        """None for a run that has no result to stand by."""
+        if metric not in self.series or self.status not in ("done", "unfinished"):
+            return None
+        return None if np.isnan(value := float(self.series[metric][1][-1])) else value
+
+
+class Study:
+    """Runs that differ in some settings, its `axes`, and in the seed."""
+
+    def __init__(self, sources: Source | Iterable[Source]) -> None:
+        listed: Sequence[Any] = [sources] if isinstance(sources, str | os.PathLike | Run | Results) else list(sources)
+        found = [list(_traces(own)) for own in listed]
+        self.traces = [trace for own in found for trace in own]
+        if not self.traces:
+            raise SettingsError("There is nothing to show. Name a run folder or a sweep's.")
+        if len(found) > 1 or not self.traces[0].labels:
+            _label(self.traces)
+        named = [own.folder if isinstance(own, Run | Results) else RunFolder(own).path for own in listed]
+        self.title = ", ".join(own.name if own else "run" for own in named[:3]) + " and more" * (len(named) > 3)
+        self.axes = [key for key in self.traces[0].labels if key != "seed"]
+        self.metrics = list(dict.fromkeys(name for trace in self.traces for name in trace.series))
+
+    def headline(self, asked: str | None = None) -> str | None:
+        if asked and asked not in self.metrics:
+            raise SettingsError(f"These runs have no metric {asked!r}. {suggest(asked, self.metrics)}")
+        return asked or headline(self.metrics)
+
+    def grouped(self, axes: Sequence[str], traces: Iterable[Trace] | None = None) -> dict[str, list[Trace]]:
+        """By their labels on these axes."""
+        groups = defaultdict(list)
+        for trace in self.traces if traces is None else traces:
+            groups[", ".join(_named(axis, trace.labels[axis]) for axis in axes)].append(trace)
+        return dict(groups)
+
+
+def _named(axis: str, label: str) -> str:
+    """A kind speaks for itself, and a number does not."""
+    speaks = (
+        label[:1].isalpha() and label not in ("none", "true", "false", "default") and "=" not in label.partition("(")[0]
+    )
+    return label if speaks else f"{axis}: {label}"
+
+
+def _traces(source: Any) -> Iterator[Trace]:
+    if isinstance(source, Run):
+        manifest = RunFolder(source.folder).read_manifest() if source.folder else None
+        yield Trace(source.folder.name if source.folder else "run", source.history, manifest or {}, "done")
+        return
+    if not isinstance(source, str | os.PathLike | Results):
+        raise SettingsError(f"A report is of runs, sweeps and their folders, and not of a {type(source).__name__}.")
+    folder = source.folder if isinstance(source, Results) else RunFolder(source).path
+    if (folder / MANIFEST).exists():
+        results = Results(folder)
+        for row, labels in zip(results, results.labels, strict=True):
+            yield Trace.of(folder / row["folder"], row["status"], row["reason"], labels)
+    elif runs := [own.parent for own in (*folder.glob("experiment.json"), *sorted(folder.glob("*/experiment.json")))]:
+        yield from map(Trace.of, runs)
+    else:
+        raise SettingsError(f"{source} holds no run and no sweep. Name the folder that was given to --out.")
+
+
+def _label(traces: list[Trace]) -> None:
+    """By the settings in which they differ; or by name, if those are too many to read or do not tell them apart."""
+    keys = dict.fromkeys(key for trace in traces for key in trace.settings)
+    columns = {key: [trace.settings.get(key) for trace in traces] for key in keys}
+    labels = {
+        key: labels_of(own) for key, own in columns.items() if len({json.dumps(one, sort_keys=True) for one in own}) > 1
+    }
+    rows = [{key: own[at] for key, own in labels.items()} for at in range(len(traces))]
+    is_readable = len(labels.keys() - {"seed"}) <= 3 and all(len(own) <= 40 for row in rows for own in row.values())
+    is_distinct = len({tuple(row.values()) for row in rows}) == len(rows)
+    names = [trace.name for trace in traces]
+    for at, (trace, row) in enumerate(zip(traces, rows, strict=True)):
+        name = trace.name if names.count(trace.name) == 1 else f"{trace.name} {at + 1}"
+        trace.labels = row if is_readable and is_distinct else {"run": name}

@@ -1,0 +1,6 @@
+"""A grid of runs."""
+
+from covey.sweeps.results import Results
+from covey.sweeps.running import sweep
+
+__all__ = ["Results", "sweep"]

@@ -1,0 +1,95 @@
+"""One cell's run, which leaves its outcome in its folder and raises nothing."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from covey.core.references import users_traceback
+from covey.errors import CoveyError, DataError, DivergedError, SettingsError
+from covey.progress import evaluated_figures
+from covey.runs.files import FORMAT_VERSION, write_whole, writing
+from covey.runs.history import History
+from covey.sweeps.grid import Cell, FromFile, FromPython
+from covey.sweeps.results import MANIFEST, OUTCOME
+
+
+@dataclass(frozen=True)
+class Runner:
+    source: FromFile | FromPython
+    folder: Path
+    resources: dict[str, Any]
+    """Each cell's share."""
+    stamp: str | None
+    """An outcome with this stamp is of the sweep as it stands."""
+
+    def __call__(self, _: object, cell: Cell) -> None:
+        if not (self.folder / MANIFEST).exists():
+            raise SettingsError(f"{self.folder} is out of reach. A sweep on Ray needs it on a shared file system.")
+        with _logging_to(self.folder / cell.name / "log.txt"):
+            try:
+                self._run(cell)
+            except (SettingsError, DataError) as error:
+                self.conclude(cell, "invalid", str(error))
+            except CoveyError as error:
+                self.conclude(cell, "diverged" if isinstance(error, DivergedError) else "failed", str(error))
+            except Exception as error:
+                self.conclude(cell, "failed", users_traceback(error))
+
+    def conclude(self, cell: Cell, status: str, reason: str = "") -> None:
+        history = History(self.folder / cell.name / "metrics.jsonl")
+        figures = _figures(history) if history and status == "done" else {"rounds": len(history)}
+        outcome = {
+            "format_version": FORMAT_VERSION,
+            "stamp": self.stamp,
+            "status": status,
+            "reason": reason,
+            "figures": figures,
+        }
+        write_whole(self.folder / cell.name / OUTCOME, json.dumps(outcome, indent=2).encode())
+
+    def _run(self, cell: Cell) -> None:
+        file = self.source.build(cell)
+        if file.rounds is None:
+            raise SettingsError("How many rounds? Put rounds = 100 at the top of the file, or pass rounds.")
+        how = replace(file, resources=file.resources.replace(**self.resources)).how
+        last = file.experiment.run(
+            file.rounds, self.folder / cell.name, callbacks=file.callbacks, progress=False, **how
+        ).metrics
+        for name in (
+            name for name, value in evaluated_figures(last).items() if value is None and name.endswith("_loss")
+        ):
+            raise DivergedError(f"In the end {name} is not finite.")
+        self.conclude(cell, "done")
+
+
+def _figures(history: History) -> dict[str, Any]:
+    totals, last = dict.fromkeys(("bytes_up", "bytes_down", "seconds"), 0), history[-1]
+    for record in history:
+        totals = {name: total + record[name] for name, total in totals.items()}
+    ending: dict[str, Any] = {name: last[name] for name in ("train_loss", "epsilon") if name in last}
+    return {
+        "rounds": last["round"],
+        **evaluated_figures(last),
+        **ending,
+        **totals,
+        "seconds": round(totals["seconds"], 3),
+    }
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    """Many runs' warnings would make no sense on one terminal."""
+    logger = logging.getLogger("covey")
+    with writing(path):
+        path.parent.mkdir(exist_ok=True)
+    handler, before = logging.FileHandler(path, encoding="utf-8", delay=True), (logger.handlers, logger.propagate)
+    logger.handlers, logger.propagate = [handler], False
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = before
+        handler.close()

@@ -1,0 +1,140 @@
+"""From a grid of settings to its cells, and from a cell to its experiment."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from covey.config.build import KEYS, ExperimentFile, from_table
+from covey.config.text import Table, assigned, override, read_table
+from covey.core import Record
+from covey.core.part import describe
+from covey.errors import SettingsError, suggest
+from covey.runs.labels import labels_of
+
+MOST_CELLS = 10_000
+
+
+@dataclass(frozen=True)
+class Cell:
+    values: Mapping[str, Any]
+    labels: Mapping[str, str]
+
+    @property
+    def name(self) -> str:
+        """Its folder's. It depends on its values alone, so that a grid can grow."""
+        described = describe(dict(sorted(self.values.items())), defaults=False)
+        words = (own.get("kind", "") if isinstance(own, dict) else own for own in described.values())
+        text = "_".join(re.sub(r"[^A-Za-z0-9.]+", "-", str(own)).strip("-.")[:20] for own in words)
+        return (
+            f"{text[:80]}_{hashlib.blake2b(json.dumps(described, sort_keys=True).encode(), digest_size=4).hexdigest()}"
+        )
+
+    def __str__(self) -> str:
+        return f"running {', '.join(f'{key}={label}' for key, label in self.labels.items())}"
+
+
+def cells_of(grid: Any) -> list[Cell]:
+    """With the seed changing slowest, so that a first full picture comes early."""
+    if not isinstance(grid, Mapping) or not (axes := dict(_axes(grid))):
+        raise SettingsError("A sweep needs a [grid] of settings, each with a list of values, as in seed = [0, 1, 2].")
+    if (count := math.prod(map(len, axes.values()))) > MOST_CELLS:
+        raise SettingsError(f"The grid has {count:,} cells, and the limit is {MOST_CELLS:,}. Cut it into several.")
+    labelled = {}
+    for key in sorted(axes, key=lambda key: key != "seed"):
+        if (top := key.partition(".")[0]) not in KEYS:
+            raise SettingsError(f"The grid's key {key!r} is no setting. {suggest(top, KEYS)}")
+        described = [describe(own, defaults=False) for own in axes[key]]
+        if len({json.dumps(own, sort_keys=True) for own in described}) < len(described):
+            raise SettingsError(f"The grid's {key} has a value twice, or two functions of one name. List each once.")
+        labelled[key] = list(zip(axes[key], labels_of(described), strict=True))
+    return [
+        Cell(*(dict(zip(labelled, own, strict=True)) for own in zip(*choice, strict=True)))
+        for choice in itertools.product(*labelled.values())
+    ]
+
+
+def _axes(grid: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Sequence[Any]]]:
+    for key, values in grid.items():
+        if isinstance(values, Mapping):  # TOML reads client.lr = [...] as a table
+            yield from _axes(values, f"{prefix}{key}.")
+        elif (
+            isinstance(values, Iterable)
+            and not isinstance(values, str | Record)
+            and (listed := list(itertools.islice(values, MOST_CELLS + 1)))
+        ):
+            yield prefix + key, listed
+        else:
+            raise SettingsError(f"The grid's {prefix}{key} should be a list of one value or more, but is {values!r}.")
+
+
+@dataclass(frozen=True)
+class FromFile:
+    table: Table
+    folder: Path
+    name: str
+
+    @classmethod
+    def read(cls, path: Path, overrides: Iterable[str]) -> tuple["FromFile", Any]:
+        """The base experiment with the sweep file's other keys set in it, and the grid."""
+        own, folder = read_table(path), path.resolve().parent
+        if not isinstance(base := own.pop("base", None), str | None):
+            raise SettingsError(f"{path}: base should be the path of an experiment file, but is {base!r}.")
+        file = folder / Path(base).expanduser() if base else path
+        table = override(_merged(read_table(file) if base else {}, own), overrides)
+        grid = table.pop("grid", None)
+        return cls(table, file.resolve().parent, str(base or file)), grid
+
+    def table_of(self, cell: Cell) -> Table:
+        changes = (
+            (key.split("."), None if own in ("none", {"kind": "none"}) else own) for key, own in cell.values.items()
+        )
+        return assigned(self.table, changes)
+
+    def recorded(self) -> Any:
+        return json.loads(json.dumps(self.table, default=str), parse_constant=str)
+
+    def build(self, cell: Cell) -> ExperimentFile:
+        return from_table(self.table_of(cell), self.folder, self.name)
+
+
+def _merged(base: Table, changes: Table) -> Table:
+    """As `--set` would make them: a new kind starts its table afresh."""
+    if changes.get("kind", base.get("kind")) != base.get("kind"):
+        return changes
+    inner = {
+        key: _merged(base[key], own)
+        for key, own in changes.items()
+        if isinstance(own, dict) and isinstance(base.get(key), dict)
+    }
+    return base | changes | inner
+
+
+@dataclass(frozen=True)
+class FromPython:
+    file: ExperimentFile
+
+    def recorded(self) -> Any:
+        """Nothing, since only a run can tell whether its code and data are the same."""
+        return None
+
+    def build(self, cell: Cell) -> ExperimentFile:
+        values = dict(cell.values)
+        how = {key: values.pop(key) for key in ("rounds", "engine", "block") if key in values}
+        return replace(self.file, experiment=_replaced(self.file.experiment, values), **how)
+
+
+def _replaced(record: Any, changes: Mapping[str, Any]) -> Any:
+    """In one step, since half of the changes may not make sense."""
+    if not isinstance(record, Record):
+        raise SettingsError(f"Cannot set {next(iter(changes))} of {record!r}. Give the grid whole values for it.")
+    whole = {key: own for key, own in changes.items() if "." not in key}
+    for top in {key.partition(".")[0] for key in changes.keys() - whole.keys()}:
+        inner = {key.partition(".")[2]: own for key, own in changes.items() if key.startswith(f"{top}.")}
+        whole[top] = _replaced(whole.get(top, getattr(record, top, None)), inner)
+    return record.replace(**whole)
