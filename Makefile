@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench bench-compression bench-data bench-federation bench-rules bench-steady bench-tasks
+.PHONY: demo test reference bench bench-compression bench-data bench-federation bench-rules bench-steady bench-tasks
 
 demo: .venv/installed
 	$(BIN)/covey demo
@@ -12,6 +12,9 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+reference: .venv/installed
+	$(BIN)/python scripts/reference.py > docs/reference.md
 
 # Flower and Ray contact outside hosts by default, so the benchmark runs with loopback alone.
 bench: .venv/installed .venv-peers/installed

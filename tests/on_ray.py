@@ -43,6 +43,15 @@ def run(trial, rounds=3, callbacks=(), **resources):
     return [support.bits(done.model), done.metrics.get("test_loss")]
 
 
+def swept(address):
+    """Each cell's last loss."""
+    grid, places = {"seed": [0, 1, 2]}, covey.Resources(ray=address, workers=2 if address else 1)
+    results = covey.sweep(
+        support.experiment(), folder / f"sweep-{bool(address)}", grid=grid, rounds=2, resources=places
+    )
+    return [own["train_loss"] for own in results]
+
+
 def own_model():
     """From a module whose file is gone, as it would be on another machine."""
     (folder / "mine").mkdir()
@@ -121,6 +130,8 @@ def two_nodes():
             return batch["x"], batch["y"]
 
         found["no data"] = failure(lambda: run(support.experiment(data=stored.map(only_here)), ray=cluster.address))
+
+        found["sweeps"] = [swept(None), swept(cluster.address)]
 
         def kill():
             support.wait_until((folder / "waiting").exists)

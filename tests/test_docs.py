@@ -1,6 +1,7 @@
 """The manual's examples run, as a user would run them."""
 
 import re
+import runpy
 import shlex
 
 import pytest
@@ -8,10 +9,10 @@ from support import ROOT, finish, run, start_python
 
 import covey
 from covey.config.federation import Federation
-from covey.config.kinds import PARTITIONERS, PARTS, PREAGGREGATORS, SCHEDULES
+from covey.config.kinds import CALLBACKS, PARTITIONERS, PARTS, PREAGGREGATORS, SCHEDULES
 from covey.config.sources import Data
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -57,10 +58,22 @@ def test_example_files_learn(path):
     assert history[-1]["train_loss"] < history[0]["train_loss"] / 4
 
 
+def test_the_reference_is_up_to_date(capsys):
+    runpy.run_path(str(ROOT / "scripts/reference.py"), run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / "docs/reference.md").read_text(), "run `make reference`"
+
+
+def test_every_cell_of_the_example_sweep_trains(tmp_path):
+    settings = {"rounds": 1, "overrides": ["grid.seed=[0]"], "resources": covey.Resources(workers=1)}
+    assert [own["status"] for own in covey.sweep(ROOT / "examples/sweep.toml", tmp_path, **settings)] == ["done"] * 12
+
+
 def test_every_kind_and_setting_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
+    manual = "".join(page.read_text() for page in PAGES if page.name != "reference.md")
     parts = [
-        part for family in (*PARTS.values(), PARTITIONERS, PREAGGREGATORS, SCHEDULES) for part in family.kinds.values()
+        part
+        for family in (*PARTS.values(), CALLBACKS, PARTITIONERS, PREAGGREGATORS, SCHEDULES)
+        for part in family.kinds.values()
     ]
     names = {
         name

@@ -13,7 +13,7 @@ from support import assert_same_weights, context_for, experiment, make_clients, 
 
 import covey
 from covey import aggregate, attack, client, compress, optim, sample, schedule
-from covey.config.kinds import PARTITIONERS, PARTS, PREAGGREGATORS, SCHEDULES
+from covey.config.kinds import CALLBACKS, PARTITIONERS, PARTS, PREAGGREGATORS, SCHEDULES
 from covey.core import BUFFERS, DELTA, Key, Layout, Update
 from covey.core.part import describe
 from covey.core.update import merged
@@ -77,7 +77,7 @@ def every(*families):
     return pytest.mark.parametrize("part", parts, ids=lambda part: part.kind)
 
 
-@every(*PARTS.values(), PARTITIONERS, PREAGGREGATORS, SCHEDULES)
+@every(*PARTS.values(), CALLBACKS, PARTITIONERS, PREAGGREGATORS, SCHEDULES)
 def test_a_part_is_a_frozen_keyword_only_record(part):
     kind = type(part)
     assert kind.__doc__

@@ -36,6 +36,7 @@ def test_a_new_local_cluster(tmp_path):
 def test_two_nodes_of_which_one_is_killed_in_mid_round(tmp_path):
     found = on_ray("two nodes", tmp_path)
     assert found["on ray"] == found["here"]
+    assert found["sweeps"][0] == found["sweeps"][1]
     [warning] = found["warnings"]
     assert "on node 127.0.0.1 was lost" in warning
     assert "No node of the Ray cluster has 1 CPU and 1 GPU" in found["no gpu"]["message"]

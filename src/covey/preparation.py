@@ -18,6 +18,7 @@ from covey.errors import SettingsError
 from covey.needs import estimate
 from covey.rounds import Server
 from covey.runs.folder import AFRESH
+from covey.runtime.allowance import release_freed
 from covey.runtime.executor import Executor
 from covey.runtime.machine import Machine
 from covey.runtime.planner import ResourcePlan, choose_devices, plan_resources
@@ -76,6 +77,7 @@ class Prepared:
             if not self.job.is_elsewhere:
                 engine = plan_engine(self.job, self.weights, self.cohort, execution.engine, execution.block, on_cpu)
             engine = replace(engine, autocast=bool(resources.autocast))
+            release_freed()  # what the probe took
             needs = estimate(self.job, self.weights, self.server, engine, self.cohort)
         return engine, plan_resources(resources, machine, needs, killable=killable)
 

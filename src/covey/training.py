@@ -40,6 +40,7 @@ from covey.runs.identity import Identity
 from covey.runs.ledger import Ledger
 from covey.runs.profile import Profile
 from covey.runs.run import Run
+from covey.runtime.allowance import Tidying
 from covey.runtime.executor import Executor
 from covey.runtime.interrupts import Interrupts
 from covey.runtime.launch import executor_for
@@ -140,7 +141,7 @@ class Training:
             )
 
     def rounds(self) -> Iterator[Run]:
-        total, watchdog = self._options.rounds, Watchdog()
+        total, watchdog, tidy = self._options.rounds, Watchdog(), Tidying()
         if self._is_over(self._state.round):
             return
         self._start()
@@ -159,6 +160,7 @@ class Training:
                 if time.monotonic() - self._saved_at >= self._options.checkpoint_seconds:
                     self.save()
             watchdog.review(state.round, record | {"memory_mb": record["memory_mb"] - self._states.held_bytes / 1e6})
+            tidy()
             if report:
                 report(record)
             yield self._snapshot()

@@ -1,6 +1,7 @@
 """The commands of a real federation."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,6 +23,14 @@ Enclave = Annotated[
 ]
 
 _AGGREGATOR, _SITE = Path("authority/aggregator"), Path("identity")
+
+
+def _set_up(enclave: bool) -> None:
+    """Before torch loads. Faulting in a large model's copies page by page would take a third of a round."""
+    if enclave:
+        covey.deploy.enclave.keep_limits()
+    else:
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def _resources(threads: int | None, **more: object) -> list[str]:
@@ -62,8 +71,7 @@ def serve(
     enclave: Enclave = False,
 ) -> None:
     """Be the aggregator of a federation: run, resume or extend the plan with its sites."""
-    if enclave:
-        covey.deploy.enclave.keep_limits()
+    _set_up(enclave)
     overrides = [*(settings or ()), *as_settings("", rounds=rounds), *_resources(threads, memory=memory, device=device)]
     options: dict[str, Any] = {"overrides": overrides, "overwrite": overwrite, "checkpoint_seconds": checkpoint_seconds}
     print_outcome(covey.deploy.serve(file, out, identity=identity, host=host, port=port, data=data, **options))
@@ -87,8 +95,7 @@ def join(
     enclave: Enclave = False,
 ) -> None:
     """Be a site of a federation, until its run is over."""
-    if enclave:
-        covey.deploy.enclave.keep_limits()
+    _set_up(enclave)
     overrides = [*(settings or ()), *_resources(threads, memory=memory, device=device)]
     model = covey.deploy.join(
         url, plan, data=data, identity=identity, out=out, overrides=overrides, proxy=proxy, patience=patience

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from covey.errors import CoveyError, RunError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KERNEL_BYTES = 2**19
+_TIDYING_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,24 @@ class Allowance:
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
         with limited_threads(self.threads):
             yield
+
+
+def release_freed() -> None:
+    """glibc keeps the freed blocks in the middle of its heap, and blocks of varying sizes leave ever more of them."""
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Tidying:
+    """Releases them seldom enough that faulting them in again costs little."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def __call__(self) -> None:
+        if time.monotonic() - self._last > _TIDYING_SECONDS:
+            release_freed()
+            self._last = time.monotonic()
 
 
 def portable(error: Exception) -> CoveyError:

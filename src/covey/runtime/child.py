@@ -10,7 +10,7 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
 
-from covey.runtime.allowance import Allowance, portable
+from covey.runtime.allowance import Allowance, Tidying, portable
 
 
 class Message(NamedTuple):
@@ -39,7 +39,7 @@ def main(pipe: Connection, parent: int, descriptors: list[int], allowance: Allow
 
     setup_box, shared_box, own_box = (Mailbox(descriptor) for descriptor in descriptors)
     work: Any = None
-    shared = None
+    shared, tidy = None, Tidying()
     with allowance.kept():
         while True:
             try:
@@ -56,6 +56,7 @@ def main(pipe: Connection, parent: int, descriptors: list[int], allowance: Allow
                 except Exception as error:
                     reply = Message("error", portable(error))
                 pipe.send(reply)
+                tidy()
             except (EOFError, OSError):
                 return
 

@@ -114,7 +114,7 @@ def _task_tables(name: str, source: str | None, flags: dict[str, Any], caps: dic
             "kind": "mean",
             "weighting": "tokens" if name in ("shakespeare", "stackoverflow_nwp") else "examples",
         },
-        "evaluation": {"on": [split]} | ({} if examples == -1 else {"examples": examples}),
+        "evaluation": {"on": [split], "batch_size": 64} | ({} if examples == -1 else {"examples": examples}),
     }
 
 

@@ -22,7 +22,6 @@ class Gate:
         self.context, self.revoked = identity.context(serving=True), identity.revoked()
 
     def admit(self, certificate: bytes) -> Party:
-        self.refresh()
         party = _party(certificate)
         if party.serial in self.revoked:
             raise Refusal(403, "revoked", "Its certificate has been revoked.")

@@ -24,6 +24,8 @@ from covey.errors import StorageError
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _POLL_SECONDS = 30
+_WRITE_BYTES = 2**17
+"""TLS copies what it is given several times, so it gets no more than stays in a core's cache."""
 _SILENT_SECONDS = 120
 """A transfer in which no chunk passes for so long is given up. Its site may try again."""
 
@@ -60,6 +62,7 @@ class Routes:
         request["certificate"] = tls.getpeercert(binary_form=True)
         try:
             try:
+                self._gate.refresh()
                 self._party(request)
                 return await handler(request)
             except web.HTTPException as error:
@@ -153,7 +156,8 @@ class Routes:
                 if edition is not self.edition:  # or a slow site would keep an old model in memory
                     raise ConnectionAbortedError
                 async with asyncio.timeout(_SILENT_SECONDS):
-                    await response.write(piece)
+                    for start in range(0, len(piece), _WRITE_BYTES):
+                        await response.write(piece[start : start + _WRITE_BYTES])
                 self._site(request)
         except (Refusal, ConnectionError, TimeoutError):
             if request.transport:
@@ -177,6 +181,7 @@ class Routes:
                 checksum = await self._receive(request, task, file)
                 self._transfers[site] = None  # it is whole, so nothing may cut it off now
                 await asyncio.to_thread(board.inbox.flush, file)
+                self._gate.refresh()
                 self._site(request)
                 await board.settle(site, name, None, lambda: asyncio.to_thread(board.inbox.keep, file, name, site))
         except (wire.Unsound, Refusal) as error:
@@ -205,7 +210,8 @@ class Routes:
 
         while not parser.is_done:
             frames.update(frame := await read(wire.FRAME.size))
-            await asyncio.to_thread(store, frame, await read(parser.length(frame)))
+            content = await read(parser.length(frame))
+            store(frame, content) if len(content) < 2**14 else await asyncio.to_thread(store, frame, content)
             self._board.wanted(self._site(request), task.name)
         if left:
             raise wire.Unsound("it goes on after its tensors")

@@ -19,6 +19,7 @@ from covey.deploy.plan import Plan, digest
 from covey.errors import CoveyError, SettingsError
 from covey.runs.folder import RunFolder
 from covey.runs.run import Run
+from covey.runtime.allowance import Allowance
 from covey.training import RunOptions, Training
 
 logger = logging.getLogger("covey")
@@ -63,6 +64,7 @@ def serve(
     )
     with ExitStack() as held:
         socket = held.enter_context(bound(host, port))
+        held.enter_context(Allowance(cache_bytes=2**26).kept())  # or each chunk's memory would be faulted in anew
         training = held.enter_context(Training(prepared, options))
         # Answers are of use only to a run that also starts from the same weights.
         start = digest(party.terms | (folder.read_manifest() or {})["fingerprints"])
