@@ -127,4 +127,5 @@ def test_the_example_file_learns_with_a_tenth_of_the_upload():
     file = covey.load(ROOT / "examples/fetchsgd.toml")
     last = run(file.experiment, file.rounds).metrics
     assert last["test_accuracy"] > 0.9
+    assert last["test_loss"] < 0.3
     assert 10 * last["bytes_up"] < file.experiment.replace(compressor=None).explain().bytes_up

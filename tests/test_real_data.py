@@ -139,7 +139,9 @@ def test_femnist_by_writer_trains_from_a_file(real_data, tmp_path):
 def test_the_four_hospitals_train_from_a_file(real_data, tmp_path):
     file = beside(real_data, tmp_path, "heart.toml", "uci-heart-disease")
     assert (file.experiment.data.sizes + file.experiment.test.sizes).tolist() == [303, 261, 46, 130]
-    assert run(file.experiment, file.rounds).metrics["test_accuracy"] > 0.75
+    assert run(file.experiment, file.rounds, tmp_path / "run").metrics["test_accuracy"] > 0.75
+    recorded = json.loads((tmp_path / "run/experiment.json").read_text())["file"]["preprocessing"]
+    assert 50 < recorded["moments"]["age"][0][0] < 56
     sites = data.open(real_data / "uci-heart-disease", names=list("abcdefghijklmn"))
     batches = [whole(sites, site) for site in sites.client_ids]
     assert [int((batch["n"] > 0).sum()) for batch in batches] == [139, 106, 115, 149]

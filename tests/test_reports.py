@@ -36,7 +36,7 @@ def test_the_heat_map_has_rules_by_attacks_with_the_means_over_seeds(results):
         np.mean([own["test_accuracy"] for own in results if (own["aggregator"], own["status"]) == (rule, "done")])
         for rule in ("mean", "krum(f=1)")
     ]
-    expected = [f"{means[0]:.3g}", "diverged", f"{means[1]:.3g}", "diverged", "invalid", "invalid"]
+    expected = [f"{means[0]:#.3g}", "diverged", f"{means[1]:#.3g}", "diverged", "invalid", "invalid"]
     assert [own.get_text() for own in axes.texts] == expected
 
 
@@ -51,6 +51,19 @@ def test_a_curve_is_the_mean_over_seeds_in_a_band_of_their_range(results):
     [line], band = axes.lines, axes.collections[0].get_paths()[0].vertices
     assert (line.get_xdata().tolist(), line.get_ydata()) == ([2, 4, 6], pytest.approx(losses.mean(0)))
     assert set(band[:, 1]) == set(losses.ravel())
+
+
+def test_a_logarithmic_axis_has_plain_numbers():
+    runs = [run(experiment(test=make_clients([9])[0], compressor=own), 3) for own in (None, compress.TopK(k=1))]
+    figure = covey.plot(runs, "bytes")
+    figure.draw_without_rendering()
+    labels = [own.get_text() for own in figure.axes[0].get_xticklabels(which="both") if own.get_text()]
+    assert len([float(own.replace("\N{MINUS SIGN}", "-")) for own in labels]) > 1
+
+
+def test_a_curve_ends_with_the_seed_that_stopped_first(tmp_path):
+    runs = [run(experiment(seed=seed), rounds, tmp_path / str(seed)) for seed, rounds in enumerate([2, 4])]
+    assert covey.plot(runs).axes[0].lines[0].get_xdata().tolist() == [1, 2]
 
 
 def test_the_rejections_show_whom_krum_kept(results):

@@ -282,6 +282,7 @@ def test_a_rule_of_your_own_may_choose_by_mask_and_is_checked():
         Careless()(SCALARS)
     aggregate.Custom(function=lambda matrix: matrix.zero_()[0])(mine := SCALARS.clone())
     assert mine.equal(SCALARS)
+    assert aggregate.Custom(function=lambda matrix: matrix.numpy().max(0))(SCALARS) == SCALARS.max()
 
 
 def test_mixed_rows_by_hand():

@@ -17,7 +17,7 @@ from covey.preparation import Execution, Prepared
 from covey.runtime.planner import ResourcePlan
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Explanation:
     """Print it for a summary."""
 
@@ -43,7 +43,7 @@ class Explanation:
     bytes_down: int
     """In round 1. Under a compressor, clients that return may fetch less."""
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         plan, (smallest, median, largest) = self.resources, self.client_sizes
         manner = ", channels last" * self.channels_last + ", bfloat16 autocast" * self.autocast
         devices = ", ".join(f"{count} on {device}" for device, count in Counter(plan.devices).items())

@@ -2,9 +2,11 @@
 
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from statistics import median
 from typing import Any
 
 from rich.console import Console
@@ -65,12 +67,15 @@ class _Lines:
 
     def __init__(self, done: int, total: int) -> None:
         self._done, self._total = done, total
-        self._began = self._printed = time.monotonic()
+        self._latest = self._printed = time.monotonic()
+        self._seconds: deque[float] = deque(maxlen=50)
 
     def __call__(self, record: Mapping[str, Any]) -> None:
         now, round, figures = time.monotonic(), record["round"], evaluated_figures(record)
+        self._seconds.append(now - self._latest)
+        self._latest = now
         if figures or round in (self._done + 1, self._total) or now - self._printed > _SECONDS_PER_LINE:
-            left = timedelta(seconds=int((now - self._began) / (round - self._done) * (self._total - round)))
+            left = timedelta(seconds=int(median(self._seconds) * (self._total - round)))
             shown = _loss(record) | {name: own for name, own in figures.items() if "_client_" not in name}
             print(
                 f"round {round}/{self._total}  {show(shown)}  left {left}",

@@ -51,7 +51,7 @@ def sign(
 ) -> None:
     """At the authority: certify a site."""
     path = covey.deploy.pki.sign(authority, file, fingerprint or _confirmed(file), days=days)
-    print(f"Send {path} to the site, which runs: covey pki install {shlex.quote(path.name)}")
+    print(f"Send {path} to the site, which runs: covey pki install {shlex.quote(path.name)} --fingerprint ...")
     print(f"By another way, tell it the authority's fingerprint: {covey.deploy.pki.fingerprint(path)[1]}")
 
 

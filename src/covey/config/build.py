@@ -117,9 +117,10 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
         built["task"] = _beside(folder, task)
     with located(f"{name}, [data]"):  # last, since it is slow
         source = built["data"]
-        built |= (
-            load(source, head.seed, bool(task)) if load else source.load(folder, head.seed, for_task=bool(task)).splits
+        splits, fitted = (
+            (load(source, head.seed, bool(task)), None) if load else source.load(folder, head.seed, for_task=bool(task))
         )
+        built |= splits
     resources, faults = built.pop("resources", Resources()), built.pop("faults", Faults())
     federation = built.pop("federation", Federation())
     with located(name):
@@ -127,6 +128,7 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
     experiment._source = {
         "folder": str(folder),
         "table": json.loads(json.dumps(table, default=str), parse_constant=str),
+        **({"preprocessing": json.loads(fitted.model_dump_json())} if fitted else {}),
     }
     experiment = experiment.centralized() if head.centralized else experiment
     return ExperimentFile(experiment, head.rounds, head.engine, head.block, resources, faults, federation, callbacks)

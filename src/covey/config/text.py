@@ -62,6 +62,8 @@ def _advice(text: str, error: str) -> str:
 
 def override(table: Table, assignments: Iterable[str]) -> Table:
     """`table` after each `key.path=value`. A new kind starts its table afresh, whatever the order given."""
+    if isinstance(assignments, str | dict):
+        raise SettingsError("overrides should be a list of assignments, such as ['client.lr=0.1'].")
     return assigned(table, map(_assignment, assignments))
 
 

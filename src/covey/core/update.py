@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,6 +63,7 @@ def is_finite(vector: Tensor, scale: float = 1.0) -> bool:
 
 def as_update(vector: object, like: Tensor, maker: str) -> Tensor:
     """What a user's code made, once it is known to be a vector that torch would not broadcast."""
+    vector = torch.tensor(vector) if isinstance(vector, np.ndarray) and vector.dtype.kind == "f" else vector
     if not isinstance(vector, Tensor) or vector.shape != like.shape:
         raise SettingsError(f"{maker} must give one tensor of {len(like):,} values, but gave {outline(vector)}.")
     return vector.detach().to(like)

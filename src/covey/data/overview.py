@@ -48,6 +48,7 @@ class LabelSkew:
     clients: list[ClientId]
     classes: list[Any]
     shares: NDArray[np.float64]
+    population: int
 
     @classmethod
     def of(cls, data: FederatedData, label: str | None = None) -> "LabelSkew":
@@ -67,7 +68,7 @@ class LabelSkew:
         ]
         classes = sorted(value for value, _ in sum(counts, Counter()).most_common(_CLASSES))
         shares = np.array([[own[value] / max(own.total(), 1) for value in classes] for own in counts])
-        return cls(label, clients, classes, shares)
+        return cls(label, clients, classes, shares, len(data.client_ids))
 
     def __str__(self) -> str:
         if not self.classes:
@@ -103,7 +104,8 @@ class LabelSkew:
             range(0, len(self.classes), step), [printable(own)[:12] for own in self.classes[::step]], parse_math=False
         )
         axes.set_xlabel(printable(self.label), parse_math=False)
-        axes.set_ylabel("client")
+        is_sample = len(self.clients) < self.population
+        axes.set_ylabel(f"{len(self.clients)} of {self.population:,} clients" if is_sample else "client")
 
 
 def _count(labels: Any, name: str) -> Counter[Any]:

@@ -12,21 +12,21 @@ from rich.filesize import decimal
 def progress(doing: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each further amount done. A terminal's line is redrawn; a log gets new ones."""
     on_terminal = sys.stderr.isatty()
-    done, due, has_shown = 0, time.monotonic() + 1, False
+    done, due, shown = 0, time.monotonic() + 1, None
 
     def show(end: str) -> None:
         amounts = [decimal(own) if unit == "bytes" else f"{own:,} {unit}" for own in (done, total) if own is not None]
         print(f"{doing}: {' of '.join(amounts)}", end="\x1b[K" * on_terminal + end, file=sys.stderr, flush=True)
 
     def advance(amount: int) -> None:
-        nonlocal done, due, has_shown
+        nonlocal done, due, shown
         done += amount
         if time.monotonic() >= due:
             show("\r" if on_terminal else "\n")
-            due, has_shown = time.monotonic() + (0.2 if on_terminal else 10), True
+            due, shown = time.monotonic() + (0.2 if on_terminal else 10), done
 
     try:
         yield advance
     finally:
-        if has_shown:
+        if shown is not None and (on_terminal or shown != done):
             show("\n")

@@ -102,7 +102,11 @@ def _lines(groups: Mapping[str, list[Trace]], line: Callable[[Sequence[Trace]], 
 
 
 def _over_seeds(metric: str, traces: Sequence[Trace]) -> Line | None:
-    return _merged([own.series[metric] for own in traces if metric in own.series])
+    """It ends with the first seed that was stopped early, or a jump would show only that this seed has left."""
+    traces = [own for own in traces if metric in own.series]
+    end = min((len(own.history) for own in traces if own.status == "done"), default=np.inf)
+    series = (own.series[metric] for own in traces)
+    return _merged([(rounds[rounds <= end], values[rounds <= end]) for rounds, values in series if rounds[0] <= end])
 
 
 def _against_bytes(metric: str, directions: list[str], traces: Sequence[Trace]) -> Line | None:
@@ -131,7 +135,7 @@ def _merged(series: list[Series]) -> Line | None:
 
 
 def _draw(lines: Mapping[str, Line | None], settings: Mapping[str, Any], axes: "Axes") -> None:
-    from matplotlib.ticker import MaxNLocator
+    from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
     handles = {}
     for at, (label, line) in enumerate(lines.items()):
@@ -142,6 +146,12 @@ def _draw(lines: Mapping[str, Line | None], settings: Mapping[str, Any], axes: "
             )
             axes.fill_between(line[0], *line[2:], color=colour, alpha=0.15, linewidth=0)
     axes.set(**settings)
+    for axis in (axes.xaxis, axes.yaxis):
+        if axis.get_scale() == "log":  # its usual labels are TeX, which is off so that users' names stay text
+            low, high = axis.get_view_interval()
+            axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+            axis.set_major_formatter("{x:,g}")
+            axis.set_minor_formatter(NullFormatter())
     if settings["xlabel"] == "round":
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     axes.grid(alpha=0.25)

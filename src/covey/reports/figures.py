@@ -33,7 +33,10 @@ SECTIONS: dict[Kind, Section] = {
         "a grid over two settings",
     ),
     "curves": Section(
-        "Learning", "A line is the mean over seeds, and its band their range.", curves.learning, "a finished round"
+        "Learning",
+        "A line is the mean over seeds, and its band their range. It ends when one of them does.",
+        curves.learning,
+        "a finished round",
     ),
     "bytes": Section(
         "Traffic",

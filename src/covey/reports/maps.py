@@ -60,7 +60,7 @@ def _draw_heat(
             status if count == len(cells[row][column]) else f"{count} {status}" for status, count in others.items()
         ]
         is_dark = not np.isnan(value) and np.dot(colours(mesh.norm(value))[:3], [0.3, 0.59, 0.11]) < 0.5
-        text = "\n".join([f"{value:.3g}"] * (not np.isnan(value)) + notes)
+        text = "\n".join([f"{value:#.3g}"] * (not np.isnan(value)) + notes)
         size = min(9, 44 / max(means.shape))
         axes.text(
             column + 0.5, row + 0.5, text, ha="center", va="center", color="white" if is_dark else "black", size=size

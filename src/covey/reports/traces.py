@@ -118,7 +118,7 @@ def _traces(source: Any) -> Iterator[Trace]:
 
 def _label(traces: list[Trace]) -> None:
     """By the settings in which they differ; or by name, if those are too many to read or do not tell them apart."""
-    keys = dict.fromkeys(key for trace in traces for key in trace.settings)
+    keys = dict.fromkeys(key for trace in traces for key in trace.settings if key != "evaluation")
     columns = {key: [trace.settings.get(key) for trace in traces] for key in keys}
     labels = {
         key: labels_of(own) for key, own in columns.items() if len({json.dumps(one, sort_keys=True) for one in own}) > 1

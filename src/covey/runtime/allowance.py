@@ -58,4 +58,6 @@ def portable(error: Exception) -> CoveyError:
     """An error that the server can raise without the classes or the frames behind it."""
     if isinstance(error, CoveyError) and type(error).__module__ == CoveyError.__module__:
         return type(error)(str(error))
+    if type(error).__name__ == "BdbQuit":
+        return RunError("A breakpoint was reached in a worker process, which has no terminal. Run with workers=1.")
     return RunError(f"A worker process failed:\n{''.join(traceback.format_exception(error)).rstrip()}")

@@ -63,7 +63,8 @@ class Runner:
             name for name, value in evaluated_figures(last).items() if value is None and name.endswith("_loss")
         ):
             raise DivergedError(f"In the end {name} is not finite.")
-        self.conclude(cell, "done")
+        is_cut = last["round"] < file.rounds
+        self.conclude(cell, "done", f"It was stopped after round {last['round']} of {file.rounds}." if is_cut else "")
 
 
 def _figures(history: History) -> dict[str, Any]:

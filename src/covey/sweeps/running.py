@@ -184,5 +184,6 @@ def _needed(runner: Runner, cells: list[Cell]) -> int:
 
 def _line(cell: Cell, row: Mapping[str, Any]) -> str:
     metric, lines = headline(row), row["reason"].splitlines()
-    ending = show({metric: row[metric]}) if metric else " ".join([*lines[:1], *lines[1:][-1:]])
+    reason = " ".join([*lines[:1], *lines[1:][-1:]])
+    ending = f"{show({metric: row[metric]})}  {reason}".rstrip() if metric else reason
     return printable(f"{str(cell).removeprefix('running ')}: {row['status']}  {ending}")

@@ -81,6 +81,8 @@ class Board:
                 await asyncio.to_thread(self.inbox.enrol, site, sizes, serial)
             if self._phase.name == "joining":
                 self._phase.outcomes[site] = None
+            else:
+                logger.info("The site %r has joined again." if before else "The site %r has joined.", site)
             self._changed.notify_all()
 
     async def open(self, tasks: Mapping[str, Task]) -> None:
