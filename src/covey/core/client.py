@@ -33,7 +33,8 @@ class Schedule:
     def lengths(self, size: int) -> list[int]:
         """The length of each batch that a client of `size` examples sees."""
         width = self.batch_size or max(size, 1)
-        one_pass = [min(width, size - start) for start in range(0, size, width)[: self.steps]]
+        whole, rest = divmod(size, width)
+        one_pass = [width] * min(whole, self.steps or whole) + ([rest] if rest else [])
         return list(islice(cycle(one_pass), self.steps or self.epochs * len(one_pass)))
 
 

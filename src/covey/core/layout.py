@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ class Weights(NamedTuple):
     buffers: Tensor
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Slot:
     """One tensor of the module. Tied weights are one slot with several names."""
 
@@ -44,7 +45,7 @@ class Slot:
     def name(self) -> str:
         return self.names[0]
 
-    @property
+    @cached_property
     def size(self) -> int:
         """Its length in a flat vector, where a complex number takes two places."""
         return torch.Size(self.shape).numel() * (2 if self.dtype.is_complex else 1)

@@ -21,7 +21,7 @@ class Key:
     value: int = field(repr=False)
 
     def fold(self, *labels: int | str) -> "Key":
-        path = repr((self.value, *(str(label) if isinstance(label, str) else int(label) for label in labels)))
+        path = repr((self.value, *[str(label) if isinstance(label, str) else int(label) for label in labels]))
         return Key(int.from_bytes(hashlib.blake2b(path.encode(), digest_size=16).digest()))
 
     def uniform(self) -> float:

@@ -108,10 +108,15 @@ class _Partitioned(View):
     def _span(self, client: ClientId) -> range:
         if isinstance(client, str) or not 0 <= client < self._how.clients:
             raise self._unknown(client)
-        return range(*self._assignment[1][client : client + 2].tolist())
+        starts = self._assignment[1]
+        return range(starts.item(client), starts.item(client + 1))
 
     def _take(self, rows: Rows, key: Key) -> Batch:
         return self._source._take(self._assignment[0][rows], key)
 
     def _read_ahead(self, client: ClientId) -> int:
+        return self._rows_ahead
+
+    @cached_property
+    def _rows_ahead(self) -> int:
         return self._source._read_ahead(self._source.client_ids[0])

@@ -110,6 +110,9 @@ class Subset(Shifted):
     def batches(self, client: ClientId, batch_size: int, **options: Any) -> Iterator[Batch]:
         return self._source.batches(self._member(client), batch_size, **options)
 
+    def _read_ahead(self, client: ClientId) -> int:
+        return self._source._read_ahead(client)
+
     def _member(self, client: ClientId) -> ClientId:
         if client not in self._positions:
             raise self._unknown(client)
@@ -216,6 +219,9 @@ class _Share(View):
 
     def describe(self) -> dict[str, Any]:
         return self._source.describe() | {"held" if self._is_held else "without": self._fraction}
+
+    def _read_ahead(self, client: ClientId) -> int:
+        return self._source._read_ahead(client)
 
     def _share(self, size: Any) -> Any:
         held = np.minimum(np.floor(size * self._fraction + 0.5), np.maximum(size - 1, 0)).astype(np.int64)

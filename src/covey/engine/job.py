@@ -22,6 +22,7 @@ from covey.core import (
 from covey.core.channel import Channel
 from covey.core.types import Loss, Metric, Split, Weighting
 from covey.data import FederatedData
+from covey.data.gathering import Gathering
 from covey.data.sites import is_elsewhere
 from covey.engine.blueprint import Blueprint
 from covey.engine.objective import Objective
@@ -68,34 +69,47 @@ class Job:
         sizes = self.population.sizes
         return float((sizes > 0).sum() if self.weighting == "uniform" else sizes.sum())
 
-    def trainee(
+    def trainees(
         self,
-        client: ClientId,
+        states: Mapping[ClientId, State | None],
         round: int,
         objective: Objective,
-        state: State | None = None,
         schedule: Schedule | None = None,
-    ) -> Trainee:
-        data, key = self.population.in_round(round), self.key.fold("client", round, client)
-        size, schedule = data.size(client), schedule or self.rule.schedule
-        tokens: list[int] = []
+    ) -> list[Trainee]:
+        data, schedule = self.population.in_round(round), schedule or self.rule.schedule
+        gathering = Gathering(data, objective.prepare)
 
-        def batches() -> Batches:
-            prepare = self._preparer(client, key, objective)
+        def trainee(client: ClientId, state: State | None) -> Trainee:
+            size, key = data.size(client), self.key.fold("client", round, client)
+            lengths, tokens = schedule.lengths(size), list[int]()
 
-            def counted(batch: Batch) -> Batch:
-                tokens.append(objective.count_targets((prepared := prepare(batch))[1]))
-                return prepared
+            def batches() -> Batches:
+                prepare = self._preparer(client, key, objective)
 
-            tokens.clear()
-            return Batches(data, client, schedule, key, counted if self.weighting == "tokens" else prepare)
+                def counted(batch: Batch) -> Batch:
+                    tokens.append(objective.count_targets((prepared := prepare(batch))[1]))
+                    return prepared
 
-        weigh = {"examples": lambda: size, "tokens": lambda: sum(tokens), "uniform": lambda: 1}[self.weighting]
-        return Trainee(client, round, size, key, schedule.lengths(size), batches, weigh, state)
+                tokens.clear()
+                return Batches(data, client, schedule, key, counted if self.weighting == "tokens" else prepare)
+
+            def weight() -> float:
+                return {"examples": size, "tokens": sum(tokens), "uniform": 1}[self.weighting]
+
+            is_plain = self.weighting != "tokens" and client not in self.poisoners
+            way = gathering if is_plain and gathering.serves(client, sum(lengths)) else None
+            return Trainee(client, round, size, key, lengths, batches, weight, state, way, schedule.shuffle)
+
+        return [trainee(client, state) for client, state in states.items()]
+
+    @cached_property
+    def poisoners(self) -> Set[ClientId]:
+        """The attackers, if the attack changes their data."""
+        return self.attackers if self.attack and type(self.attack).poison is not Attack.poison else frozenset()
 
     def _preparer(self, client: ClientId, key: Key, objective: Objective) -> Callable[[Batch], Batch]:
         attack = self.attack
-        if attack is None or client not in self.attackers:
+        if attack is None or client not in self.poisoners:
             return objective.prepare
         context = PoisonContext(key.fold("poison").generator(), self.classes, objective.ignored)
         return lambda batch: attack.poison(*objective.prepare(batch), context)

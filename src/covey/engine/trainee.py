@@ -7,9 +7,11 @@ from itertools import count
 from covey.core import Batch, ClientId, Key, Schedule, State
 from covey.core.timing import staged
 from covey.data import FederatedData
+from covey.data.examples import Rows
+from covey.data.gathering import Gathering
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Trainee:
     client: ClientId
     round: int
@@ -22,6 +24,18 @@ class Trainee:
     weight: Callable[[], float]
     """That of its update, once it has seen those batches."""
     state: State | None = None
+    gathering: Gathering | None = None
+    """A faster way to the same batches, if they can be read together with other clients'."""
+    shuffles: bool = False
+
+    def rows(self) -> Rows:
+        """Those of all its batches in order, as its `gathering` numbers them."""
+        assert self.gathering
+        return self.gathering.rows(self.client, sum(self.lengths), _passes(self.key) if self.shuffles else None)
+
+
+def _passes(key: Key) -> Iterator[Key]:
+    return (key.fold("pass", number) for number in count())
 
 
 class Batches:
@@ -30,10 +44,10 @@ class Batches:
     def __init__(
         self, data: FederatedData, client: ClientId, schedule: Schedule, key: Key, prepare: Callable[[Batch], Batch]
     ) -> None:
-        self._data, self._client, self._shuffle, self._key, self._prepare = data, client, schedule.shuffle, key, prepare
+        self._data, self._client, self._shuffle, self._prepare = data, client, schedule.shuffle, prepare
         self._size = data.size(client)
         self._lengths = schedule.lengths(self._size)
-        self._passes = count()
+        self._passes = _passes(key)
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -43,6 +57,6 @@ class Batches:
 
     def _batches(self) -> Iterator[Batch]:
         for left in range(sum(self._lengths), 0, -max(self._size, 1)):
-            key = self._key.fold("pass", next(self._passes))
+            key = next(self._passes)
             batches = self._data.batches(self._client, self._lengths[0], shuffle=self._shuffle, seed=key, limit=left)
             yield from map(self._prepare, batches)

@@ -36,7 +36,7 @@ def probe_pair(job: Job, objective: Objective) -> list[Trainee]:
 
     def trainee(turn: int, client: ClientId) -> Trainee:
         draws = (
-            job.trainee(client, 3 * turn + step, objective, schedule=Schedule(length, steps=1))
+            job.trainees({client: None}, 3 * turn + step, objective, Schedule(length, steps=1))[0]
             for step, length in enumerate(lengths)
         )
         with blamed_on(client, "Reading"):

@@ -97,7 +97,7 @@ class Worker:
             self._replica, self._objective, rule, self._skips_errors, shared.parts.get("client", {})
         )
         with stage("data"):
-            trainees = [job.trainee(client, block.round, self._objective, own) for client, own in block.clients.items()]
+            trainees = job.trainees(block.clients, block.round, self._objective)
         if self._plan.survey and rule.descent:
             engine = Stacked(Bench(self._replica, self._objective, rule.descent), self._plan.survey, sequential)
             updates = engine.train(trainees, weights, job.merges_early, result.notes.append)

@@ -86,6 +86,9 @@ class Weight:
 
     def weighted_delta(self, shares: Tensor) -> Tensor:
         """The weighted sum of all clients' x - x_local, which for the factored ones is a single product."""
+        if min(self._rows) == self._inputs.shape[1] and not len(self._matrices):  # equal clients leave no gaps
+            scaled = self._gradients * (shares * self._lr)[:, None, None]
+            return outer_sum(scaled.flatten(0, 1), self._inputs.flatten(0, 1))
         owners, offsets = np.nonzero(np.arange(self._inputs.shape[1]) < np.array(self._rows)[:, None])
         # Repeating a row, with no share, up to a size that the kernel likes spares it a copy.
         spare = rounded_up(len(owners)) - len(owners)

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from covey.core.tree import leaves, map_leaves
+from covey.core.tree import leaves, map_leaves, take_rows
 from covey.engine.objective import IGNORED, Objective
+from covey.engine.stacked.feed import Step
 
 
 class Losses(NamedTuple):
@@ -32,35 +33,34 @@ class Losses(NamedTuple):
         return torch.autograd.grad(self.terms, tensors, incoming, allow_unused=True)
 
 
-def separate_losses(objective: Objective, outputs: Sequence[Any], targets: Sequence[Any]) -> Losses:
+def separate_losses(objective: Objective, outputs: Sequence[Any], step: Step) -> Losses:
+    targets = (take_rows(step.targets, rows) for rows in step.real_rows())
     terms = torch.stack([objective.loss(*pair) for pair in zip(outputs, targets, strict=True)])
     return Losses(terms, np.arange(len(terms)), np.ones(len(terms)))
 
 
-def joined_losses(
-    objective: Objective, output: Any, targets: Sequence[Any], widths: list[int], lengths: list[int]
-) -> Losses:
-    """Client i has the next `widths[i]` rows of `output`, of which the first `lengths[i]` are real."""
-    if objective.is_plain_cross_entropy and isinstance(output, Tensor) and targets[0].dtype is torch.int64:
-        return _cross_entropies(output, targets, widths, lengths)
-    pieces = {id(leaf): leaf.split(widths) for leaf in leaves(output)}
+def joined_losses(objective: Objective, output: Any, step: Step) -> Losses:
+    """`output` has a row for each of the step's."""
+    are_labels = isinstance(step.targets, Tensor) and step.targets.dtype is torch.int64
+    if objective.is_plain_cross_entropy and isinstance(output, Tensor) and are_labels:
+        return _cross_entropies(output, step)
+    pieces = {id(leaf): leaf.split(step.widths) for leaf in leaves(output)}
 
     def own(client: int) -> Any:
-        return map_leaves(lambda leaf: pieces[id(leaf)][client][: lengths[client]], output)
+        return map_leaves(lambda leaf: pieces[id(leaf)][client][: step.lengths[client]], output)
 
-    return separate_losses(objective, [own(client) for client in range(len(widths))], targets)
+    return separate_losses(objective, [own(client) for client in range(len(step.widths))], step)
 
 
-def _cross_entropies(output: Tensor, targets: Sequence[Tensor], widths: list[int], lengths: list[int]) -> Losses:
+def _cross_entropies(output: Tensor, step: Step) -> Losses:
     """The default loss in one call: a client's loss is the mean over its targets that are not ignored."""
-    pieces = []
-    for target, width, length in zip(targets, widths, lengths, strict=True):
-        pieces.append(target)
-        if length < width:
-            pieces.append(target.new_full((width - length, *target.shape[1:]), IGNORED))
-    joined = torch.cat(pieces)
-    counted = joined.numpy(force=True).ravel() != IGNORED
-    owners = np.arange(len(widths)).repeat(widths).repeat(len(counted) // sum(widths))
+    targets = step.targets
+    if step.widths != step.lengths:
+        is_padding = np.arange(max(step.widths)) >= np.array(step.lengths)[:, None]
+        mask = torch.from_numpy(is_padding.reshape(-1, *[1] * (targets.ndim - 1)))
+        targets = targets.masked_fill(mask.to(targets.device), IGNORED)
+    counted = targets.numpy(force=True).ravel() != IGNORED
+    owners = np.arange(len(step.widths)).repeat(step.widths).repeat(len(counted) // len(targets))
     counts = np.bincount(owners, counted)
     factors = 1 / np.where(counts, counts, np.nan)  # the mean of nothing is NaN, as in torch, and has no gradient
-    return Losses(F.cross_entropy(output, joined, reduction="none"), owners, factors[owners])
+    return Losses(F.cross_entropy(output, targets, reduction="none"), owners, factors[owners])

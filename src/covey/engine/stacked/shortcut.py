@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from covey.core import BUFFERS, DELTA, Role, Update, Weights
 from covey.core.randomness import torch_draws
 from covey.core.tally import Tally
-from covey.core.tree import count_rows, leaves, map_leaves
+from covey.core.tree import cloned, leaves, take_rows
+from covey.engine.stacked.feed import steps
 from covey.engine.stacked.interception import Unstackable
 from covey.engine.stacked.losses import joined_losses
 from covey.engine.stacked.stack import Bench
@@ -29,17 +30,16 @@ def one_pass(bench: Bench, weights: Weights, trainees: Sequence[Trainee]) -> Upd
     """All clients are at the same weights, so the mean of their gradients is the gradient of their mean loss."""
     replica, objective = bench.replica, bench.objective
     replica.reset(weights)
-    inputs, targets = zip(*(batch for trainee in trainees for batch in trainee.batches()), strict=True)
-    lengths = list(map(count_rows, targets))
-    joined, draws = map_leaves(lambda *arrays: torch.cat(arrays), *inputs), torch_draws()
+    [step] = steps(trainees, padded=False)
+    last, draws = cloned(take_rows(step.inputs, step.real_rows()[-1])), torch_draws()
     with _WholeBatchWatch() as watch:
-        output = objective.forward(replica.module, joined)
-    if watch.objects or (torch_draws().equal(draws) and not _same_alone(bench, inputs[-1], output)):
+        output = objective.forward(replica.module, step.inputs)
+    if watch.objects or (torch_draws().equal(draws) and not _same_alone(bench, last, output)):
         raise Unstackable("its forward pass depends on the values of the whole batch")
     now = replica.read(Role.TRAINED), replica.read(Role.AVERAGED)
     if replica.changed_attribute() or not all(map(torch.equal, now, weights)):
         raise Unstackable("its forward pass changes the model")
-    losses = joined_losses(objective, output, targets, lengths, lengths)
+    losses = joined_losses(objective, output, step)
     if _has_own_backward(losses.terms):
         raise Unstackable("it has a backward pass of its own, which may not be linear")
 

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import BUFFERS, DELTA, Batch, Descent, Role, Slot, Update, Weights
+from covey.core import BUFFERS, DELTA, Descent, Role, Slot, Update, Weights
 from covey.core.tally import Tally
-from covey.core.tree import count_rows, map_leaves
+from covey.core.tree import map_leaves
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
 from covey.engine.stacked.batching import for_each_client
+from covey.engine.stacked.feed import Step, steps
 from covey.engine.stacked.interception import Interception, Unstackable
 from covey.engine.stacked.linear import Bias, Weight
 from covey.engine.stacked.losses import Losses, joined_losses, separate_losses
@@ -43,7 +44,7 @@ class Stack:
         self, bench: Bench, weights: Weights, trainees: Sequence[Trainee], factored: Collection[Slot], randomness: str
     ) -> None:
         self._bench, self._trainees, self._randomness = bench, trainees, randomness
-        replica, clients, steps = bench.replica, len(trainees), len(trainees[0].lengths)
+        replica, clients, most_steps = bench.replica, len(trainees), len(trainees[0].lengths)
         self._layout = replica.layout
         replica.reset(weights)
         self._start = dict(
@@ -51,7 +52,7 @@ class Stack:
         )
         lr = bench.descent.lr
         self._factored: dict[Slot, Weight | Bias] = {
-            slot: Weight(start, clients, lr, steps) if start.ndim == 2 else Bias(start, clients, lr)
+            slot: Weight(start, clients, lr, most_steps) if start.ndim == 2 else Bias(start, clients, lr)
             for slot, start in self._start.items()
             if slot in factored
         }
@@ -68,12 +69,10 @@ class Stack:
             for slot in (*self._start, *self._buffers):
                 if slot.dtype.is_floating_point:
                     replica.tensors[slot].fill_(math.nan)
-        streams = [iter(trainee.batches()) for trainee in self._trainees]
         with warnings.catch_warnings(), replica.holding(self.interception.stand_ins):
             warnings.filterwarnings("ignore", "There is a performance drop")
-            for step in range(len(self._trainees[0].lengths)):
-                lengths = [trainee.lengths[step] for trainee in self._trainees if step < len(trainee.lengths)]
-                self._step([next(stream) for stream in streams[: len(lengths)]], lengths)
+            for step in steps(self._trainees, padded=True):
+                self._step(step)
         if changed := replica.changed_attribute():
             raise Unstackable(f"its forward pass sets the attribute {changed!r}")
         return self
@@ -111,23 +110,20 @@ class Stack:
             tally.add("loss", total / sum(trainee.lengths) * trainee.size, trainee.size)
         return tally
 
-    def _step(self, batches: list[Batch], lengths: list[int]) -> None:
-        active, width = len(batches), max(lengths)
-        inputs, targets = zip(*batches, strict=True)
-        if list(map(count_rows, targets)) != lengths:
-            raise Unstackable("the data's map changes the number of examples in a batch")
+    def _step(self, step: Step) -> None:
+        active = len(step.lengths)
         copies = {slot: own[:active].detach().requires_grad_() for slot, own in self._copies.items()}
         buffers = {slot: own[:active] for slot, own in self._buffers.items()}
-        joined = map_leaves(lambda *leaves: _padded_stack(leaves, lengths, width), *inputs)
+        inputs = map_leaves(lambda leaf: leaf.unflatten(0, (active, step.widths[0])), step.inputs)
         self.interception.begin(active)
         try:
-            output = for_each_client(self._forward, active, self._randomness, joined, copies | buffers)
+            output = for_each_client(self._forward, active, self._randomness, inputs, copies | buffers)
         finally:
             if self.interception.objection:
                 raise self.interception.objection
-        losses = self._losses(output, targets, lengths)
+        losses = self._losses(output, step)
         gradients = losses.gradients([*copies.values(), self.interception.anchor])
-        self._loss_totals[:active] += losses.values() * lengths
+        self._loss_totals[:active] += losses.values() * step.lengths
         if copies:
             self._descend({slot: own for slot, own in zip(copies, gradients, strict=False) if own is not None}, active)
 
@@ -136,16 +132,16 @@ class Stack:
         with self._bench.replica.holding(own), self.interception:
             return self._bench.objective.forward(self._bench.replica.module, inputs)
 
-    def _losses(self, output: Any, targets: Sequence[Any], lengths: list[int]) -> Losses:
-        objective, width = self._bench.objective, max(lengths)
+    def _losses(self, output: Any, step: Step) -> Losses:
+        objective, width, lengths = self._bench.objective, step.widths[0], step.lengths
         if isinstance(output, Tensor) and output.ndim > 1 and output.shape[1] == width:
-            return joined_losses(objective, output.flatten(0, 1), targets, [width] * len(lengths), lengths)
+            return joined_losses(objective, output.flatten(0, 1), step)
 
         def own(client: int) -> Any:
             rows = (client,) if lengths[client] == width else (client, slice(lengths[client]))
             return map_leaves(lambda leaf: leaf[rows], output)
 
-        return separate_losses(objective, [own(client) for client in range(len(lengths))], targets)
+        return separate_losses(objective, [own(client) for client in range(len(lengths))], step)
 
     @torch.no_grad()
     def _descend(self, gradients: dict[Slot, Tensor], active: int) -> None:
@@ -168,11 +164,3 @@ class Stack:
 
 def _copies(tensor: Tensor, clients: int) -> Tensor:
     return tensor.expand(clients, *tensor.shape).clone(memory_format=torch.contiguous_format)
-
-
-def _padded_stack(leaves: Sequence[Tensor], lengths: list[int], width: int) -> Tensor:
-    if min(lengths) == width:
-        return torch.stack(list(leaves))
-    rows, ends = np.arange(width), np.array(lengths)[:, None]
-    index = torch.from_numpy((ends.cumsum(0) - ends + np.where(rows < ends, rows, 0)).ravel()).to(leaves[0].device)
-    return torch.cat(list(leaves)).index_select(0, index).view(len(lengths), width, *leaves[0].shape[1:])
