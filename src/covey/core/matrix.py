@@ -13,6 +13,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from covey.core.memory import is_out_of_memory
 from covey.core.references import name_of, users_traceback
 from covey.core.rows import InMemory, Rows
 from covey.core.tree import outline
@@ -81,7 +82,7 @@ class Matrix:
         try:
             vector = function(matrix)
         except Exception as error:
-            if isinstance(error, CoveyError | MemoryError | torch.OutOfMemoryError):
+            if isinstance(error, CoveyError) or is_out_of_memory(error):
                 raise
             raise RunError(f"The {role} {name_of(function)} failed:\n{users_traceback(error)}") from error
         return as_update(vector, matrix[0], f"From the matrix {outline(matrix)}, the {role} {name_of(function)}")

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 
 from covey.core import ClientId
+from covey.core.memory import is_out_of_memory
 from covey.core.references import users_traceback
-from covey.engine.device import is_out_of_memory
 from covey.errors import ClientError, CoveyError, OutOfMemoryError, RunError
 
 

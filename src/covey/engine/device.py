@@ -72,10 +72,3 @@ def computing_on(device: torch.device) -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(strict, warn_only=warns)
         cudnn.benchmark, options.fill_uninitialized_memory = benchmarks, fills  # type: ignore[attr-defined]
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("can't allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from covey.core import Layout, Role, Slot, Update, Weights
+from covey.core.memory import is_out_of_memory
 from covey.core.timing import stage
 from covey.core.update import fault, is_finite
-from covey.engine.device import is_out_of_memory
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.interception import Unfactorable, Unstackable
 from covey.engine.stacked.shortcut import one_pass
