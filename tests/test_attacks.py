@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 import covey
-from covey import aggregate, attack, client, data, optim, sample
+from covey import aggregate, attack, client, compress, data, optim, sample
 from covey.core import Layout, Role
 
 CLIENTS = make_clients([8] * 7)
@@ -71,6 +71,14 @@ def test_an_attack_of_your_own_is_checked():
 
     with pytest.raises(covey.SettingsError, match=r"Stingy must give one tensor of 83 values"):
         sent(Stingy(count=1))
+
+
+def test_an_attack_that_works_in_place_goes_through_the_codec():
+    class Shifting(covey.core.Attack):
+        def tamper(self, update, key):
+            return update.add_(1)
+
+    assert sent(Shifting(ids=2), compressor=compress.TopK(k=5)).count_nonzero(1).tolist() == [5] * 7
 
 
 def test_what_lone_attackers_send():

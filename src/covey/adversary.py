@@ -51,7 +51,9 @@ class Adversary:
     def _tampered(self, attack: Attack, update: Update) -> Update:
         self._present += update.clients
         own = update.tensors[DELTA]
-        if (delta := attack.tamper(own, self.context.key.fold("attack", *update.clients))) is not own:
+        copy = own.clone()  # so that a change in place shows
+        delta = attack.tamper(copy, self.context.key.fold("attack", *update.clients))
+        if delta is not copy or not copy.equal(own):
             update = self._sent(update, self._checked(delta, own))
         return replace(update, metrics=Tally())  # the round's loss is that of the honest
 
@@ -108,7 +110,8 @@ class _View:
         context = replace(adversary.context, key=adversary.context.key.fold("rehearsal"))
 
         def at(factor: float) -> float:
-            mixing[honest:] = [*[1 / honest] * honest, factor]
+            mixing[honest:, :honest] = 1 / honest
+            mixing[honest:, honest] = factor
             try:
                 found = adversary.defence.preview(rows.mixed(mixing.copy()), self._weights, adversary.state, context)
             except Skip:

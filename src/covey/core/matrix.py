@@ -60,6 +60,10 @@ class Matrix:
         return total
 
     def mean(self) -> Tensor:
+        return self._mean.clone()  # the caller may change it
+
+    @cached_property
+    def _mean(self) -> Tensor:
         return self.weighted_sum(np.full(len(self), 1 / len(self)))
 
     def row(self, index: int) -> Tensor:
