@@ -31,7 +31,7 @@ from covey.engine.plan import EngineName, EnginePlan
 from covey.engine.worker import Broadcast, Worker
 from covey.errors import SettingsError
 from covey.explanation import Explanation, explain
-from covey.preparation import Execution
+from covey.preparation import Execution, RunOptions
 from covey.runs.folder import RunFolder
 from covey.runs.run import Run
 from covey.runtime.executor import Executor, InProcess
@@ -40,7 +40,7 @@ from covey.runtime.planner import choose_devices
 from covey.runtime.resources import Faults, Resources
 from covey.runtime.threads import limited_threads
 from covey.tasks import Task
-from covey.training import RunOptions, Training
+from covey.training import Training
 
 logger = logging.getLogger("covey")
 

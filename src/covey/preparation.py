@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from covey.core import ClientId, Record, Role, State, Weights
-from covey.core.part import Count
+from covey.core.part import Count, NonNegative
 from covey.core.types import Split
 from covey.curator import Curator
 from covey.data import FederatedData
@@ -50,6 +51,16 @@ class Execution(Record):
         return self.replace(
             engine=recorded["engine"], block=recorded["block"], resources=self.resources.replace(**kept)
         )
+
+
+class RunOptions(Record):
+    rounds: Count
+    out: Path | None = None
+    execution: Execution = Execution()
+    executor: Executor | None = None
+    overwrite: bool = False
+    progress: bool = True
+    checkpoint_seconds: NonNegative = 30.0
 
 
 @dataclass(frozen=True)

@@ -3,48 +3,38 @@
 import atexit
 import functools
 import logging
-import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib.metadata import version
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 from covey.callbacks import Callback
-from covey.core import ClientId, Record, State
-from covey.core.part import Count, NonNegative
+from covey.core import ClientId, State
 from covey.core.rows import Room
-from covey.core.types import in_order
-from covey.curator import Curator
 from covey.engine.blame import needing_memory
 from covey.engine.device import computing_on
-from covey.engine.plan import EnginePlan
-from covey.engine.trial import first_readable
 from covey.engine.trust import Trust
 from covey.engine.witness import witnesses
-from covey.engine.worker import Block, Broadcast, Worker
-from covey.errors import SettingsError, StorageError
+from covey.engine.worker import Broadcast, Worker
+from covey.errors import StorageError
 from covey.intake import Health
 from covey.needs import matrices
-from covey.preparation import Execution, Prepared
-from covey.progress import Reporter, evaluated_figures, reporting
+from covey.preparation import Prepared, RunOptions
+from covey.progress import evaluated_figures, reporting
+from covey.resuming import Start, start_in, start_unsaved
 from covey.rounds import Rounds
 from covey.runs.checkpoints import ServerState
 from covey.runs.client_states import ClientStates
-from covey.runs.folder import AFRESH, RunFolder
+from covey.runs.folder import RunFolder
 from covey.runs.history import HistoryWriter
-from covey.runs.identity import Identity
-from covey.runs.ledger import Ledger
 from covey.runs.profile import Profile
 from covey.runs.run import Run
 from covey.runtime.allowance import Tidying
 from covey.runtime.executor import Executor
 from covey.runtime.interrupts import Interrupts
 from covey.runtime.launch import executor_for
-from covey.runtime.planner import ResourcePlan
 from covey.runtime.stalls import Stalls
 from covey.runtime.threads import limited_threads
 from covey.runtime.usage import Usage
@@ -54,16 +44,6 @@ from covey.traffic import Traffic
 logger = logging.getLogger("covey")
 
 
-class RunOptions(Record):
-    rounds: Count
-    out: Path | None = None
-    execution: Execution = Execution()
-    executor: Executor | None = None
-    overwrite: bool = False
-    progress: bool = True
-    checkpoint_seconds: NonNegative = 30.0
-
-
 class Training:
     """However the `with` block ends, the workers are gone and the last finished round is saved."""
 
@@ -71,9 +51,8 @@ class Training:
         self._prepared, self._options = prepared, options
         self._folder = None if options.out is None else RunFolder(options.out)
         self._interrupts, self._usage, self._profile = Interrupts(), Usage(), Profile()
-        self._state = prepared.server.init(prepared.weights)
-        self._saved_round, self._saved_at = 0, time.monotonic()
-        self._model_round, self._has_warned_of_strangers = 0, False
+        self._saved_at, self._model_round = time.monotonic(), 0
+        self._is_started = self._has_warned_of_strangers = False
         self._keeps_local = prepared.has_local and not prepared.job.is_elsewhere
 
     def __enter__(self) -> Self:
@@ -81,40 +60,27 @@ class Training:
             held.enter_context(self._interrupts.handled())
             if self._folder:
                 held.enter_context(self._folder.locked())
-                plan, resources, curator = self._open(self._folder)
+                start = start_in(self._folder, self._prepared, self._options)
                 self._states = self._folder.clients
             else:
-                plan, resources = self._prepared.plan(self._options.execution)
-                self._states, curator = ClientStates.temporary(), self._prepared.curator(self._options.rounds)
+                start = start_unsaved(self._prepared, self._options)
+                self._states = ClientStates.temporary()
                 if not self._keeps_local:  # or else the run needs them for its clients' models
                     held.callback(self._states.discard)
-                if curator:
-                    curator.open(Ledger(), resumes=False)
+            resources, execution = start.resources, self._options.execution
+            self._saved_round = start.state.round
             self._log = HistoryWriter(self._folder.metrics if self._folder else None)
-            self._log.rewind(self._state.round)
+            self._log.rewind(start.state.round)
             for warning in resources.warnings:
                 logger.warning("%s", warning)
-            self._state, self._states.capacity = self._state.to(resources.server_device), resources.state_bytes
+            self._state = start.state.to(resources.server_device)
+            self._states.capacity, self._device = resources.state_bytes, resources.devices[0]
             held.enter_context(limited_threads(resources.threads_per_worker))
-            execution, self._device = self._options.execution, resources.devices[0]
             executor = self._options.executor or executor_for(resources, execution.resources, execution.faults)
             held.callback(executor.close)
             self._stalls = Stalls(execution.faults.stall, executor.activity, executor.limit)
             held.enter_context(self._stalls.running())
-            server, job, trusted = (
-                replace(self._prepared.server, curator=curator),
-                self._prepared.job,
-                self._prepared.trusted,
-            )
-            trust = Trust(job, trusted, plan, resources.server_device) if trusted else None
-            room = Room(resources.matrix_bytes // max(1, matrices(job, server)), self._options.out)
-            health = Health(under_attack=bool(job.attackers), is_private=bool(job.privacy))
-            population = len(job.population.client_ids)
-            traffic = Traffic(job.channel, population, functools.partial(server.sampled, population, job.key))
-            self._rounds = Rounds(
-                server, job, plan, executor, self._states, self._profile, trust, room, health, traffic
-            )
-            self._is_started = False
+            self._rounds = self._assemble(start, executor)
             # An iterator may still be open when Python exits, which would then wait for the workers for ever.
             atexit.register(self.__exit__, None, None, None)
             held.callback(atexit.unregister, self.__exit__)
@@ -145,13 +111,12 @@ class Training:
         if self._is_over(self._state.round):
             return
         self._start()
-        report: Reporter | None = (
-            self._held.enter_context(reporting(self._state.round, total)) if self._options.progress else None
-        )
+        report = self._held.enter_context(reporting(self._state.round, total)) if self._options.progress else None
         is_over = False
         while not is_over:
             state, record = self._play()
-            if (is_over := self._is_over(state.round)) or self._prepared.evaluation.is_due(state.round):
+            is_over = self._is_over(state.round)
+            if is_over or self._prepared.evaluation.is_due(state.round):
                 record |= self._evaluate(state)
             with self._interrupts.deferred(), self._profile.server.running("checkpoint"):
                 self._log.append(record)
@@ -170,10 +135,13 @@ class Training:
         parts = [own for own in callbacks if isinstance(own, Callback)]
         for part in parts:
             self._held.callback(part.end)
-        is_over = [own for own in parts if own.begin(self._snapshot(), self._prepared.evaluated)]
-        for run in () if is_over else self.rounds():
-            if [callback for callback in callbacks if callback(run) is True]:
-                break
+        # Every callback is called, even if one before it has asked to stop.
+        stops = [part.begin(self._snapshot(), self._prepared.evaluated) for part in parts]
+        if not any(stops):
+            for run in self.rounds():
+                stops = [callback(run) is True for callback in callbacks]
+                if any(stops):
+                    break
         record = self._snapshot().metrics
         if record and self._prepared.evaluated and not evaluated_figures(record):
             self._start()
@@ -191,15 +159,27 @@ class Training:
     def state_of(self, client: ClientId) -> State | None:
         return self._states.get(client)
 
+    def _assemble(self, start: Start, executor: Executor) -> Rounds:
+        job, trusted = self._prepared.job, self._prepared.trusted
+        server = replace(self._prepared.server, curator=start.curator)
+        trust = Trust(job, trusted, start.plan, start.resources.server_device) if trusted else None
+        room = Room(start.resources.matrix_bytes // max(1, matrices(job, server)), self._options.out)
+        health = Health(under_attack=bool(job.attackers), is_private=bool(job.privacy))
+        population = len(job.population.client_ids)
+        traffic = Traffic(job.channel, population, functools.partial(server.sampled, population, job.key))
+        return Rounds(server, job, start.plan, executor, self._states, self._profile, trust, room, health, traffic)
+
     def _is_over(self, round: int) -> bool:
         curator = self._rounds.server.curator
-        if why := round < self._options.rounds and curator and curator.objection(round + 1):
+        if round < self._options.rounds and curator and (why := curator.objection(round + 1)):
             logger.warning(
                 "The run ends after round %d, since %s. A longer one must be planned from its start: "
                 "with more noise, or a larger privacy.rounds.",
-                *(round, why),
+                round,
+                why,
             )
-        return bool(why) or round == self._options.rounds
+            return True
+        return round == self._options.rounds
 
     def _play(self) -> tuple[ServerState, dict[str, Any]]:
         name, device, began = f"Round {self._state.round + 1}", self._state.weights.trained.device, time.perf_counter()
@@ -250,67 +230,6 @@ class Training:
         metrics = history[-1] if history else {}
         blueprint, local = self._prepared.job.blueprint, self._states.local if self._keeps_local else None
         return Run(state.round, metrics, history, folder, self._profile, blueprint, state.weights, local)
-
-    def _open(self, folder: RunFolder) -> tuple[EnginePlan, ResourcePlan, Curator | None]:
-        """Resume what the folder holds, or begin in it. Nothing is deleted before every check has passed."""
-        prepared, execution = self._prepared, self._options.execution
-        identity = Identity.of(prepared.settings, prepared.job, prepared.weights, prepared.first_loss, prepared.trusted)
-        recorded = None if self._options.overwrite else folder.resumable()
-        if recorded and (changes := identity.changes(recorded)):
-            raise SettingsError(
-                f"Cannot resume {folder.path}: {'; '.join(changes[:5])}. Undo the change to go on. {AFRESH}"
-            )
-        # A run that was cut off before its first checkpoint has spent privacy too.
-        spent = recorded or (not self._options.overwrite and folder.ledger.is_used and folder.read_manifest())
-        spent = spent if spent and not identity.changes(spent) else None
-        plan, resources = prepared.plan(execution.keeping(spent["execution"]) if spent else execution)
-        curator = prepared.curator(self._options.rounds, spent.get("noise_multiplier") if spent else None)
-        if recorded and (saved := folder.checkpoints.load()):
-            if saved.round > self._options.rounds:
-                raise SettingsError(
-                    f"{folder.path} is at round {saved.round} already, and rounds={self._options.rounds} is a total. "
-                    f"Ask for {saved.round} or more to go on. {AFRESH}"
-                )
-            self._state = ServerState(saved.round, saved.weights, self._state.parts | saved.parts)
-            self._saved_round = saved.round
-            logger.info("Resuming %s after round %d.", folder.path, saved.round)
-        else:
-            # A typing mistake in the user's own code must not cost the run that is there.
-            if folder.model.exists() and not prepared.job.is_elsewhere:
-                self._try_one_client(plan, resources)
-            folder.clear(keeps_ledger=bool(spent), keeps_key=not self._options.overwrite)
-        device = resources.devices[0].partition(":")[0]
-        used = {
-            "engine": plan.name,
-            "block": plan.block,
-            "threads_per_worker": resources.threads_per_worker,
-            "autocast": plan.autocast,
-            "device": device,
-        }
-        if recorded and (before := recorded["execution"].get("device", "cpu")) != device:
-            logger.warning("This run was on %s. On %s the bits differ.", before, device)
-        versions = {"python": platform.python_version()} | {name: version(name) for name in ("covey", "torch", "numpy")}
-        if recorded and recorded["versions"] != versions:
-            logger.warning("This run began under %s. Under other versions the bits may differ.", recorded["versions"])
-        details: dict[str, Any] = {
-            "rounds": self._options.rounds,
-            "execution": used,
-            "versions": versions,
-            "file": prepared.source,
-            "attackers": in_order(prepared.job.attackers),
-        }
-        if curator:
-            curator.open(folder.ledger, resumes=bool(self._state.round))
-            details["noise_multiplier"] = curator.accountant.noise_multiplier
-        folder.write_manifest(details | identity.manifest())
-        return plan, resources, curator
-
-    def _try_one_client(self, plan: EnginePlan, resources: ResourcePlan) -> None:
-        job = self._prepared.job
-        clients = [job.population.client_ids[at] for at in job.population.sizes.nonzero()[0][:4].tolist()]
-        with limited_threads(resources.threads_per_worker):
-            worker = Worker(job, plan, device=resources.server_device)
-            first_readable(lambda client: worker(self.broadcast, Block(1, {client: None})), clients)
 
     def save(self) -> None:
         if not self._folder or not self._state.round:

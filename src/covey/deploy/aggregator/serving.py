@@ -17,10 +17,11 @@ from covey.deploy.aggregator.routes import Routes
 from covey.deploy.identity import Identity
 from covey.deploy.plan import Plan, digest
 from covey.errors import CoveyError, SettingsError
+from covey.preparation import RunOptions
 from covey.runs.folder import RunFolder
 from covey.runs.run import Run
 from covey.runtime.allowance import Allowance
-from covey.training import RunOptions, Training
+from covey.training import Training
 
 logger = logging.getLogger("covey")
 
