@@ -1,13 +1,11 @@
-"""What an experiment is: its settings, checked together, and the model and job that follow from them."""
+"""What an experiment is: its settings, checked together, and the data that follows from them."""
 
 import functools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import numpy as np
-import torch.nn.functional as F
 from pydantic import AfterValidator, InstanceOf, PrivateAttr, ValidationInfo, field_validator, model_validator
 from torch import Tensor, nn
 
@@ -15,7 +13,6 @@ from covey import aggregate, optim, sample
 from covey import client as client_rules
 from covey.core import (
     Aggregator,
-    Architecture,
     Attack,
     ClientId,
     ClientRule,
@@ -27,27 +24,18 @@ from covey.core import (
     Sampler,
     ServerOptimizer,
 )
-from covey.core.channel import Channel
 from covey.core.part import Count, Function, Natural, OneOrSeveral
 from covey.core.references import loss_named, name_of, resolve
-from covey.core.tree import outline
-from covey.core.types import Loss, Metric, Split
-from covey.core.weights import load_weights, read_weights
+from covey.core.types import Metric, Split
 from covey.data import FederatedData
 from covey.data.clients import as_federated
 from covey.data.drawn import Drawn
-from covey.data.sites import Sites, is_elsewhere
+from covey.data.sites import Sites
 from covey.data.views import Stream
-from covey.engine.blueprint import draft
 from covey.engine.evaluation import Evaluation
-from covey.engine.job import Job, extras
-from covey.engine.preflight import first_batch, preflight
 from covey.engine.trust import SERVER
 from covey.errors import DataError, SettingsError
-from covey.pairings import refuse_unprotected, refuse_unsound, refuse_voided_privacy, warn_of_sparsity
-from covey.preparation import Prepared
-from covey.rounds import Server
-from covey.runtime.threads import limited_threads
+from covey.pairings import refuse_unsound, refuse_voided_privacy
 from covey.tasks import Task
 
 
@@ -98,71 +86,6 @@ class Definition(Record):
             self.attack.choose(self._population().client_ids, Key(self.seed).fold("attackers")) if self.attack else []
         )
 
-    def _prepare(self) -> Prepared:
-        with limited_threads(1):  # some initialisers' bits depend on the thread count
-            is_at_hand = not is_elsewhere(self.data)
-            inputs, targets = first_batch("train", self._splits["train"]) if is_at_hand else (None, None)
-            model, loss, metrics, frozen = self._pieces()
-            model = self._sized(model, inputs, targets) if isinstance(model, Architecture) else model
-            blueprint, weights = draft(
-                model, Key(self.seed).fold("model"), inputs, self._initialize, self.local, frozen
-            )
-            self.client.check(blueprint.layout)
-            channel = None
-            if self.compressor:
-                beside = extras(self.client, self.privacy, blueprint.layout)
-                channel = Channel(self.compressor, blueprint.layout, Key(self.seed).fold("compressor"), beside)
-                warn_of_sparsity(self.compressor, self.aggregator, channel.size)
-            attackers, trusted = frozenset(self.attackers()), self._trusted()
-            job = Job(
-                blueprint,
-                self._population(),
-                self._splits,
-                self.client,
-                loss,
-                metrics,
-                Key(self.seed),
-                merge=self.aggregator.linear and not attackers and (not channel or channel.compressor.linear),
-                channel=channel,
-                attack=self.attack,
-                attackers=attackers,
-                weighting="uniform" if self.privacy else self.aggregator.weighs_by,
-                privacy=self.privacy,
-            )
-            refuse_unprotected(job, self.aggregator)
-            job, first_loss = preflight(job, weights, self._evaluated(), trusted) if is_at_hand else (job, None)
-        settings = dict(self) | {"model": name_of(model) if isinstance(model, nn.Module) else model, "loss": loss}
-        for name, data in settings.items():
-            if isinstance(data, FederatedData):
-                settings[name] = data.describe() | {"clients": len(data.client_ids), "examples": int(data.sizes.sum())}
-        del settings["weights"]  # they are known by their fingerprint, so the file may move
-        return Prepared(
-            job,
-            weights,
-            self._server(channel),
-            trusted,
-            self.evaluation,
-            self._evaluated(),
-            first_loss,
-            settings,
-            self._source,
-        )
-
-    def _pieces(self) -> tuple[Callable[[], Any], Loss, dict[str, Any], tuple[str, ...]]:
-        """The model, the loss, the metrics and the frozen patterns, with what the task supplies."""
-        task, model, loss = self.task, self.model, self.loss
-        if task is None:
-            assert model is not None
-            return model, F.cross_entropy if loss is None else loss, self.metrics, self.frozen
-        model, frozen = (task.model, (*task.frozen, *self.frozen)) if model is None else (model, self.frozen)
-        return model, task.loss if loss is None else loss, {**task.metrics, **self.metrics}, frozen
-
-    def _initialize(self, module: nn.Module) -> None:
-        if self.weights is not None:
-            load_weights(module, read_weights(self.weights) if isinstance(self.weights, Path) else self.weights)
-        elif self.task and self.model is None:
-            self.task.initialize(module)
-
     def _population(self) -> FederatedData:
         data = self._splits["train"]
         return Stream(data, self.pooled, Key(self.seed).fold("pooled")) if self.pooled else data
@@ -179,9 +102,6 @@ class Definition(Record):
             )
         return Drawn(source, SERVER)
 
-    def _server(self, channel: Channel | None = None) -> Server:
-        return Server(self.sampler, self.aggregator, self.server, self.client, self.privacy, channel)
-
     @functools.cached_property
     def _splits(self) -> dict[Split, FederatedData]:
         named: dict[Split, FederatedData | None] = {
@@ -190,8 +110,9 @@ class Definition(Record):
             "test": self.test,
         }
         splits = {split: data for split, data in named.items() if data is not None}
-        for split, data in splits.items() if self.task else ():
-            assert self.task
+        if not self.task:
+            return splits
+        for split, data in splits.items():
             prepare = functools.partial(self.task.prepare, training=split == "train")
             splits[split] = data.changed(prepare) if isinstance(data, Sites) else prepare(data)
         return splits
@@ -199,32 +120,6 @@ class Definition(Record):
     def _evaluated(self) -> tuple[Split, ...]:
         held_out = tuple(split for split in self._splits if split != "train")
         return held_out if self.evaluation.on is None else tuple(dict.fromkeys(self.evaluation.on))
-
-    def _sizes_from_data(self) -> dict[str, Any]:
-        """The settings that would spare a standard model its look at the data."""
-        model = self._pieces()[0]
-        if not isinstance(model, Architecture) or model.is_sized:
-            return {}
-        sized = dict(self._sized(model, *first_batch("train", self._splits["train"])))
-        if self.model is None:
-            return {"task.outputs": sized["outputs"]}
-        return {f"model.{name}": own for name, own in sized.items() if own != getattr(model, name)}
-
-    def _sized(self, model: Architecture, inputs: Any, targets: Any) -> Architecture:
-        if model.is_sized:
-            return model
-        if isinstance(self.data, Sites):
-            raise SettingsError(
-                f"The aggregator has no data to take {name_of(model)}'s sizes from, so the plan must state them. "
-                "`covey plan FILE` prints the file with that filled in."
-            )
-        if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor)):
-            raise DataError(
-                f"{name_of(model)} takes one tensor and one target, but a batch is {outline((inputs, targets))}."
-            )
-        if targets.is_floating_point() or targets.ndim > 1:
-            return model.sized(tuple(inputs.shape[1:]), math.prod(targets.shape[1:]))
-        return model.sized(tuple(inputs.shape[1:]), 1 + max(data.largest_label() for data in self._splits.values()))
 
     @field_validator("data", "validation", "test", mode="before")
     @classmethod
@@ -263,8 +158,7 @@ class Definition(Record):
         if not isinstance(metrics, list | tuple):
             return metrics
         named = {
-            getattr(metric, "__name__", name_of(metric) * isinstance(metric, PooledMetric)): metric
-            for metric in metrics
+            getattr(own, "__name__", name_of(own) if isinstance(own, PooledMetric) else ""): own for own in metrics
         }
         if len(named) < len(metrics) or not all(map(str.isidentifier, named)):
             raise SettingsError("Each metric needs a name of its own. Pass a dict {name: function}.")
@@ -277,25 +171,28 @@ class Definition(Record):
         population = self._population()
         cohort = self.sampler.cohort_size(len(population.client_ids))
         senders = cohort if isinstance(population, Sites) else min(cohort, int((population.sizes > 0).sum()))
-        if why := not self.aggregator.linear and self.aggregator.objection(senders):
+        if not self.aggregator.linear and (why := self.aggregator.objection(senders)):
             raise SettingsError(f"{why}, even if all of a round's clients answer. Raise the cohort, or ask less of it.")
-        victims = self.attack.victims if self.attack else ()
-        for client in [*((self.attack and self.attack.ids) or ()), *victims]:
-            try:
-                population.size(client)
-            except DataError as error:
-                raise SettingsError(f"The attack names a client that the data lacks. {error}") from None
-        for client in set(self.attackers()).intersection(victims):
-            raise SettingsError(f"The attack's victim {client!r} is itself an attacker. Choose another.")
-        self._trusted()
+        if self.attack:
+            self._check_named_clients(self.attack, population)
+        self._trusted()  # which may refuse
         if self.compressor:
             refuse_unsound(self.compressor, self.aggregator, self.server)
         if self.privacy:
             refuse_voided_privacy(self.sampler, self.aggregator, self.compressor, population)
-        for split in set(self._evaluated()) - self._splits.keys():
+        if absent := [split for split in self._evaluated() if split not in self._splits]:
             raise SettingsError(
-                f"There is no {split} data to evaluate on. Add it, or choose from: {', '.join(self._splits)}."
+                f"There is no {absent[0]} data to evaluate on. Add it, or choose from: {', '.join(self._splits)}."
             )
         if "loss" in self.metrics:
             raise SettingsError("The metric name 'loss' is taken by the experiment's loss. Choose another.")
         return self
+
+    def _check_named_clients(self, attack: Attack, population: FederatedData) -> None:
+        for client in (*(attack.ids or ()), *attack.victims):
+            try:
+                population.size(client)
+            except DataError as error:
+                raise SettingsError(f"The attack names a client that the data lacks. {error}") from None
+        if both := set(self.attackers()).intersection(attack.victims):
+            raise SettingsError(f"The attack's victim {both.pop()!r} is itself an attacker. Choose another.")

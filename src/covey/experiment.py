@@ -31,7 +31,7 @@ from covey.engine.plan import EngineName, EnginePlan
 from covey.engine.worker import Broadcast, Worker
 from covey.errors import SettingsError
 from covey.explanation import Explanation, explain
-from covey.preparation import Execution, RunOptions
+from covey.preparation import Execution, RunOptions, prepare, server_of
 from covey.runs.folder import RunFolder
 from covey.runs.run import Run
 from covey.runtime.executor import Executor, InProcess
@@ -115,7 +115,7 @@ class Experiment(Definition):
 
     def explain(self, rounds: int | None = None, **how: Unpack[How]) -> Explanation:
         """The engine, blocks, workers, memory and bytes that a run would have, and the privacy of `rounds`."""
-        return explain(self._prepare(), Execution(**_given(how)), rounds)
+        return explain(prepare(self), Execution(**_given(how)), rounds)
 
     def evaluate(
         self,
@@ -133,7 +133,7 @@ class Experiment(Definition):
         plan = EnginePlan(block=1, reason="it only evaluates", autocast=bool(resources.autocast))
         evaluation = self.evaluation.replace(on=on or self._evaluated() or "train")
         saved = weights.state_dict() if isinstance(weights, nn.Module) else weights
-        prepared, executor = self.replace(weights=saved, evaluation=evaluation)._prepare(), InProcess()
+        prepared, executor = prepare(self.replace(weights=saved, evaluation=evaluation)), InProcess()
         with limited_threads(resources.threads_per_worker or min(resources.threads or machine.cores, machine.cores)):
             executor.start(functools.partial(Worker, prepared.job, plan, device=device))
             folder = RunFolder(weights) if prepared.has_local and isinstance(weights, str | os.PathLike) else None
@@ -173,11 +173,11 @@ class Experiment(Definition):
         """The clients that are sampled for that round. Rounds count from 1."""
         if self.privacy:
             raise SettingsError("Under privacy the cohorts follow each run's secret key, and not the seed.")
-        return self._server().cohort(self._population(), Key(self.seed), round)
+        return server_of(self).cohort(self._population(), Key(self.seed), round)
 
     def initial_model(self) -> nn.Module:
         """A module with the weights that round 1 starts from."""
-        prepared = self._prepare()
+        prepared = prepare(self)
         return prepared.job.blueprint.build(prepared.weights)
 
     def _training(self, rounds: int, out: str | os.PathLike[str] | None, options: Options) -> Training:
@@ -186,7 +186,7 @@ class Experiment(Definition):
         given = _given(options)
         execution = Execution(**{name: given.pop(name) for name in Execution.model_fields if name in given})
         checked = RunOptions(rounds=rounds, out=None if out is None else Path(out), execution=execution, **given)
-        return Training(self._prepare(), checked)
+        return Training(prepare(self), checked)
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,22 +1,36 @@
 """An experiment with its model built and its parts checked together, and the plan for running it."""
 
+import functools
 import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from covey.core import ClientId, Record, Role, State, Weights
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from covey.core import Architecture, ClientId, Key, Record, Role, State, Weights
+from covey.core.channel import Channel
 from covey.core.part import Count, NonNegative
-from covey.core.types import Split
+from covey.core.references import name_of
+from covey.core.tree import outline
+from covey.core.types import Loss, Split
+from covey.core.weights import load_weights, read_weights
 from covey.curator import Curator
 from covey.data import FederatedData
+from covey.data.sites import Sites, is_elsewhere
+from covey.definition import Definition
+from covey.engine.blueprint import Blueprint, draft
 from covey.engine.evaluation import Evaluation, shards, summarize
-from covey.engine.job import Job
+from covey.engine.job import Job, extras
 from covey.engine.plan import EngineName, EnginePlan, plan_engine
+from covey.engine.preflight import first_batch, preflight
 from covey.engine.worker import Broadcast
-from covey.errors import SettingsError
+from covey.errors import DataError, SettingsError
 from covey.needs import estimate
+from covey.pairings import refuse_unprotected, warn_of_sparsity
 from covey.rounds import Server
 from covey.runs.folder import AFRESH
 from covey.runtime.allowance import release_freed
@@ -113,3 +127,108 @@ class Prepared:
             results = executor.map(shared, shards(split, job.splits[split], evaluation, job.key, local))
             figures |= summarize(split, results, job.metrics, evaluation.per_client)
         return figures
+
+
+def prepare(definition: Definition) -> Prepared:
+    """Build the model, and try it on the data if that is on this machine."""
+    evaluated, is_at_hand = definition._evaluated(), not is_elsewhere(definition.data)
+    with limited_threads(1):  # some initialisers' bits depend on the thread count
+        inputs, targets = first_batch("train", definition._splits["train"]) if is_at_hand else (None, None)
+        model, loss, metrics, frozen = _pieces(definition)
+        if isinstance(model, Architecture):
+            model = _sized(definition, model, inputs, targets)
+        key, initialize = Key(definition.seed).fold("model"), functools.partial(_initialize, definition)
+        blueprint, weights = draft(model, key, inputs, initialize, definition.local, frozen)
+        definition.client.check(blueprint.layout)
+        job, trusted = _job(definition, blueprint, loss, metrics), definition._trusted()
+        refuse_unprotected(job, definition.aggregator)
+        job, first_loss = preflight(job, weights, evaluated, trusted) if is_at_hand else (job, None)
+    server, settings = server_of(definition, job.channel), _settings(definition, model, loss)
+    return Prepared(
+        job, weights, server, trusted, definition.evaluation, evaluated, first_loss, settings, definition._source
+    )
+
+
+def _job(definition: Definition, blueprint: Blueprint, loss: Loss, metrics: dict[str, Any]) -> Job:
+    key, aggregator, privacy, channel = Key(definition.seed), definition.aggregator, definition.privacy, None
+    if definition.compressor:
+        beside = extras(definition.client, privacy, blueprint.layout)
+        channel = Channel(definition.compressor, blueprint.layout, key.fold("compressor"), beside)
+        warn_of_sparsity(definition.compressor, aggregator, channel.size)
+    attackers = frozenset(definition.attackers())
+    return Job(
+        blueprint,
+        definition._population(),
+        definition._splits,
+        definition.client,
+        loss,
+        metrics,
+        key,
+        merge=aggregator.linear and not attackers and (not channel or channel.compressor.linear),
+        channel=channel,
+        attack=definition.attack,
+        attackers=attackers,
+        weighting="uniform" if privacy else aggregator.weighs_by,
+        privacy=privacy,
+    )
+
+
+def _settings(definition: Definition, model: Callable[[], Any], loss: Loss) -> dict[str, Any]:
+    """As a run folder records them."""
+    settings = dict(definition) | {"model": name_of(model) if isinstance(model, nn.Module) else model, "loss": loss}
+    for name, data in settings.items():
+        if isinstance(data, FederatedData):
+            settings[name] = data.describe() | {"clients": len(data.client_ids), "examples": int(data.sizes.sum())}
+    del settings["weights"]  # they are known by their fingerprint, so the file may move
+    return settings
+
+
+def _pieces(definition: Definition) -> tuple[Callable[[], Any], Loss, dict[str, Any], tuple[str, ...]]:
+    """The model, the loss, the metrics and the frozen patterns, with what the task supplies."""
+    task, model, loss = definition.task, definition.model, definition.loss
+    if task is None:
+        assert model is not None
+        return model, F.cross_entropy if loss is None else loss, definition.metrics, definition.frozen
+    model, frozen = (task.model, (*task.frozen, *definition.frozen)) if model is None else (model, definition.frozen)
+    return model, task.loss if loss is None else loss, {**task.metrics, **definition.metrics}, frozen
+
+
+def _initialize(definition: Definition, module: nn.Module) -> None:
+    if (weights := definition.weights) is not None:
+        load_weights(module, read_weights(weights) if isinstance(weights, Path) else weights)
+    elif definition.task and definition.model is None:
+        definition.task.initialize(module)
+
+
+def server_of(definition: Definition, channel: Channel | None = None) -> Server:
+    return Server(
+        definition.sampler, definition.aggregator, definition.server, definition.client, definition.privacy, channel
+    )
+
+
+def sizes_from_data(definition: Definition) -> dict[str, Any]:
+    """The settings that would spare a standard model its look at the data."""
+    model = _pieces(definition)[0]
+    if not isinstance(model, Architecture) or model.is_sized:
+        return {}
+    sized = dict(_sized(definition, model, *first_batch("train", definition._splits["train"])))
+    if definition.model is None:
+        return {"task.outputs": sized["outputs"]}
+    return {f"model.{name}": own for name, own in sized.items() if own != getattr(model, name)}
+
+
+def _sized(definition: Definition, model: Architecture, inputs: Any, targets: Any) -> Architecture:
+    if model.is_sized:
+        return model
+    if isinstance(definition.data, Sites):
+        raise SettingsError(
+            f"The aggregator has no data to take {name_of(model)}'s sizes from, so the plan must state them. "
+            "`covey plan FILE` prints the file with that filled in."
+        )
+    if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor)):
+        raise DataError(
+            f"{name_of(model)} takes one tensor and one target, but a batch is {outline((inputs, targets))}."
+        )
+    if targets.is_floating_point() or targets.ndim > 1:
+        return model.sized(tuple(inputs.shape[1:]), math.prod(targets.shape[1:]))
+    return model.sized(tuple(inputs.shape[1:]), 1 + max(data.largest_label() for data in definition._splits.values()))

@@ -23,7 +23,7 @@ from covey.data import Supervised
 from covey.data.clients import as_federated
 from covey.data.sites import Sites
 from covey.errors import DataError, SettingsError, suggest
-from covey.preparation import Execution, Prepared
+from covey.preparation import Execution, Prepared, prepare, sizes_from_data
 from covey.runs.identity import dotted, shapes
 
 Place = str | os.PathLike[str]
@@ -123,7 +123,7 @@ class Plan:
             if key not in ("sampler", "aggregator", "attack", "privacy", "evaluation")
         }
         experiment = from_table(table, self.folder, str(self.path), load).experiment
-        found |= experiment._sizes_from_data()
+        found |= sizes_from_data(experiment)
         if "sites" not in self.table.get("federation", {}):
             if data is not None or len(ids := experiment.data.client_ids) > Federation.MOST_SITES:
                 raise SettingsError(
@@ -171,7 +171,7 @@ class Plan:
     def _party(self, load: Load, table: Table) -> Party:
         file = from_table(table, self.folder, str(self.path), load)
         with located(str(self.path)):
-            prepared = file.experiment._prepare()
+            prepared = prepare(file.experiment)
         blueprint, source = prepared.job.blueprint, Data(**self.table["data"])
         data = {name: getattr(source, name) for name in _AGREED_OF_DATA}
         code = {name: _digest(path.read_bytes().replace(b"\r\n", b"\n")) for name, path in self.code().items()}
