@@ -130,7 +130,7 @@ class Prepared:
 
 
 def prepare(definition: Definition) -> Prepared:
-    """Build the model, and try it on the data if that is on this machine."""
+    """Build the model, and try it on the data if that is at hand."""
     evaluated, is_at_hand = definition._evaluated(), not is_elsewhere(definition.data)
     with limited_threads(1):  # some initialisers' bits depend on the thread count
         inputs, targets = first_batch("train", definition._splits["train"]) if is_at_hand else (None, None)

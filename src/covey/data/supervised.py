@@ -1,7 +1,7 @@
 """From named columns to `(inputs, targets)`, with no code of the user's."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -54,39 +54,24 @@ class Supervised(Record):
         features = self.features or tuple(
             name for name in first if name != self.label and not _ROW_INDEX.fullmatch(name)
         )
-        for name in (self.label, *features):
-            known_column(name, first)
-        for name in (*self.categories, *self.moments):
-            known_column(name, list(features), "The list of features")
-        for name, (means, deviations) in self.moments.items():
-            width = _as_numbers(first[name]).shape[1] if isinstance(first[name], Tensor) else 1
-            if {len(means), len(deviations)} - {1, width} or min(deviations) <= 0:
-                raise SettingsError(
-                    f"The moments of {name!r} should be [mean, deviation], each one number or {width}, "
-                    "and the deviation positive."
-                )
-        if self.label in features or not features:
-            raise SettingsError(f"features should name at least one column, and not the label {self.label!r}.")
-        for name in set(features) - set(self.categories):
-            if not isinstance(first[name], Tensor):
-                odd = next(
-                    (value for value in _cells(train, name) if value is not None and not _is_number(value)), None
-                )
-                raise DataError(
-                    f"The feature {name!r} is not all numbers{f' (it has {odd!r})' * (odd is not None)}. "
-                    "List it under categories, add its marks for a gap to missing_values, or leave it out of features."
-                )
-        given = self.categories if isinstance(self.categories, dict) else {}
-        numbers = [name for name in features if name not in self.categories and name not in self.moments]
-        numbers *= self.standardize or self.missing == "mean"
-        has_classes = not isinstance(first[self.label], Tensor) and not self.classes
-        unordered = "features" * (not self.features and len(features) > 1)
-        if not learns and (
-            why := self.unstated() or _unstated(unordered or "classes" * has_classes or "moments" * bool(numbers))
-        ):
+        self._check(train, first, features)
+        numbers = [name for name in features if name not in self.categories]
+        lack_moments = [name for name in numbers if name not in self.moments] if self._uses_moments else []
+        lacks_classes = not isinstance(first[self.label], Tensor) and not self.classes
+        if learns:
+            categorical = [*self.categories, self.label] if lacks_classes else [*self.categories]
+            moments, values = _survey(train, lack_moments, categorical)
+        elif why := self.unstated():
             raise SettingsError(why)
-        # A site may well have none of a category's values, and the whole data must have some.
-        moments, values = _survey(train, numbers, [*(self.categories if learns else ()), *[self.label] * has_classes])
+        elif not self.features and len(features) > 1:
+            raise SettingsError(_must_state("features"))
+        elif lacks_classes:
+            raise SettingsError(_must_state("classes"))
+        elif lack_moments:
+            raise SettingsError(_must_state("moments"))
+        else:  # a site may well have none of a category's values, while the whole data must have some
+            moments, values = {}, {}
+        given = self.categories if isinstance(self.categories, dict) else {}
         for name, listed in given.items():
             if values.get(name) and set(listed).isdisjoint(values[name]):
                 raise DataError(
@@ -105,25 +90,49 @@ class Supervised(Record):
     def unstated(self) -> str | None:
         """What only the pooled data could tell, if the settings alone show that."""
         if self.categories and not isinstance(self.categories, dict):
-            return _unstated("categories")
-        return _unstated(
-            "moments"
-            * ((self.standardize or self.missing == "mean") and not self.moments and not self._is_all_categories)
-        )
+            return _must_state("categories")
+        is_all_categories = self.features and set(self.features) <= set(self.categories)
+        if self._uses_moments and not self.moments and not is_all_categories:
+            return _must_state("moments")
+        return None
 
     @property
-    def _is_all_categories(self) -> bool:
-        return bool(self.features) and set(self.features or ()) <= set(self.categories)
+    def _uses_moments(self) -> bool:
+        return self.standardize or self.missing == "mean"
+
+    def _check(self, train: FederatedData, first: dict[str, Any], features: tuple[str, ...]) -> None:
+        """That the settings fit the columns of the `first` batch."""
+        for name in (self.label, *features):
+            known_column(name, first)
+        for name in (*self.categories, *self.moments):
+            known_column(name, list(features), "The list of features")
+        for name, (means, deviations) in self.moments.items():
+            width = _as_numbers(first[name]).shape[1] if isinstance(first[name], Tensor) else 1
+            if {len(means), len(deviations)} - {1, width} or min(deviations) <= 0:
+                raise SettingsError(
+                    f"The moments of {name!r} should be [mean, deviation], each one number or {width}, "
+                    "and the deviation positive."
+                )
+        if self.label in features or not features:
+            raise SettingsError(f"features should name at least one column, and not the label {self.label!r}.")
+        for name in features:
+            if name not in self.categories and not isinstance(first[name], Tensor):
+                odd = next((own for own in _cells(train, name) if own is not None and not _is_number(own)), None)
+                example = "" if odd is None else f" (it has {odd!r})"
+                raise DataError(
+                    f"The feature {name!r} is not all numbers{example}. "
+                    "List it under categories, add its marks for a gap to missing_values, or leave it out of features."
+                )
 
 
-def _unstated(setting: str) -> str | None:
+def _must_state(setting: str) -> str:
     what = {
         "features": "the features and their order",
         "categories": "each category's values",
         "classes": "the label's classes",
         "moments": "the features' means and deviations",
-    }.get(setting)
-    return what and (
+    }[setting]
+    return (
         f"No party sees all the data, so the plan must state {what}, as {setting}. "
         "`covey plan FILE` prints the file with that filled in."
     )
@@ -150,21 +159,22 @@ def _as_numbers(column: Tensor) -> Tensor:
     if column.ndim < 3:
         return column.double().reshape(len(column), -1)
     scaled = column.float().div_(255) if column.dtype is torch.uint8 else column.float()
+    if column.ndim == 3:
+        return scaled[:, None]
     is_channels_last = column.ndim == 4 and column.shape[-1] in (1, 3, 4)
-    return scaled.permute(0, 3, 1, 2) if is_channels_last else scaled[:, None] if column.ndim == 3 else scaled
+    return scaled.permute(0, 3, 1, 2) if is_channels_last else scaled
 
 
 def _survey(
     data: FederatedData, numbers: list[str], categorical: list[str]
 ) -> tuple[dict[str, tuple[Tensor, Tensor]], dict[str, list[Any]]]:
     """One pass for each number's mean and deviation (an image's per channel), and each category's values."""
+    if not (numbers or categorical):
+        return {}, {}
     sums: dict[str, Tensor] = {}
     origins: dict[str, Tensor] = {}
     values: dict[str, set[Any]] = {name: set() for name in categorical}
-    batches: Iterable[Any] = (
-        data.select([*numbers, *categorical]).pooled(256, shuffle=False) if numbers or categorical else ()
-    )
-    for batch in batches:
+    for batch in data.select([*numbers, *categorical]).pooled(256, shuffle=False):
         for name in numbers:
             own = _as_numbers(batch[name]).transpose(0, 1).flatten(1).double()
             own = own - origins.setdefault(name, own.nanmean(1, keepdim=True).nan_to_num())  # against cancellation
@@ -226,9 +236,10 @@ class _Encoder:
             known = self.vocabularies[settings.label]
             if settings.regression or settings.label_above is not None:
                 raise DataError(f"The label {settings.label!r} is text, so regression and label_above do not apply.")
-            for value in set(_listed(column)) - known.keys() - {None}:
+            if unknown := set(_listed(column)) - known.keys() - {None}:
                 raise DataError(
-                    f"The label {value!r} is not among the classes, which by default are those in the training data."
+                    f"The label {unknown.pop()!r} is not among the classes, "
+                    "which by default are those in the training data."
                 )
             column = torch.tensor([known.get(value, np.nan) for value in _listed(column)])
         if column.is_floating_point() and column.isnan().any():
