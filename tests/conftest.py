@@ -57,11 +57,11 @@ def covey_cli(monkeypatch, capsys):
 
 
 @pytest.fixture
-def printed_config(covey_cli):
-    """The experiment file that a paper's command stands for, and its warnings."""
+def config(covey_cli, request):
+    """The experiment file that the test module's `COMMAND` stands for with further flags, and its warnings."""
 
-    def printed(*arguments):
-        status, output, errors = covey_cli(*arguments, "--print-config")
+    def printed(flags):
+        status, output, errors = covey_cli(*request.module.COMMAND, *flags.split(), "--print-config")
         assert status == 0, errors
         return tomllib.loads(output), errors
 

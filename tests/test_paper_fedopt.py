@@ -5,25 +5,18 @@ import pytest
 import covey
 from covey.config.kinds import PARTS
 
-PUBLISHED = shlex.split(
+COMMAND = shlex.split(
     "paper fedopt --task=stackoverflow_nwp --total_rounds=100 --client_optimizer=sgd --client_learning_rate=0.1 "
     "--client_batch_size=20 --server_optimizer=sgd --server_learning_rate=1.0 --clients_per_round=10 "
     "--client_epochs_per_round=1 --experiment_name=x"
 )
 
 
-@pytest.fixture
-def config(printed_config):
-    return lambda flags: printed_config(*PUBLISHED, *flags.split())[0]
-
-
 @pytest.mark.parametrize("more", [[], ["--centralized"], ["--task=stackoverflow_word"]], ids=["old", "pooled", "new"])
 def test_the_published_command_runs_on_stack_overflows_layout(more, covey_cli, real_data, tmp_path):
     small = "--total_rounds=2 --so_nwp_latent_size=16 --so_nwp_vocab_size=200 --num_validation_examples=50 --workers=1"
     source = real_data / "fixtures/tff-sqlite/stackoverflow.sqlite"
-    status, output, errors = covey_cli(
-        *PUBLISHED, *small.split(), *more, "--data", source, "--root_output_dir", tmp_path
-    )
+    status, output, errors = covey_cli(*COMMAND, *small.split(), *more, "--data", source, "--root_output_dir", tmp_path)
     assert (status, "test_accuracy_no_oov_or_eos" in output, "all 323 test examples" in errors) == (0, True, True)
     first, second = covey.History(tmp_path / "x/metrics.jsonl")
     loss = "validation_loss" if "--task=stackoverflow_word" in more else "test_loss"
@@ -42,7 +35,7 @@ def test_the_published_command_runs_on_stack_overflows_layout(more, covey_cli, r
     ],
 )
 def test_old_and_new_task_names(old, new, differences, config):
-    older, newer = config(f"--task={old}"), config(f"--task {new}")
+    older, newer = config(f"--task={old}")[0], config(f"--task {new}")[0]
     assert newer["task"] == older["task"] | differences
     assert (older["aggregator"]["weighting"] == "tokens") == (old in ("shakespeare", "stackoverflow_nwp"))
     assert newer["aggregator"]["weighting"] == "examples"
@@ -52,7 +45,7 @@ def test_old_and_new_task_names(old, new, differences, config):
 
 def test_optimisers_have_the_programs_defaults(config):
     def server(flags):
-        return PARTS["server"].build(config(flags)["server"])
+        return PARTS["server"].build(config(flags)[0]["server"])
 
     corrected = {"lr": 1, "beta2": 0.999, "bias_correction": True}
     assert server("--server_optimizer=yogi") == covey.optim.Yogi(**corrected, initial_accumulator=1)
@@ -62,12 +55,12 @@ def test_optimisers_have_the_programs_defaults(config):
     assert server("--server_optimizer=adagrad") == covey.optim.Adagrad(lr=1, tau=1e-7, initial_accumulator=0.1)
     assert server("--server_sgd_momentum=0.9 --noserver_sgd_nesterov") == covey.optim.SGD(momentum=0.9)
     assert server("--server_sgd_momentum=0.9 --server_sgd_nesterov").options == {"momentum": 0.9, "nesterov": True}
-    assert config("--client_optimizer=adam")["client"]["options"] == {"eps": 1e-7, "betas": [0.9, 0.999]}
+    assert config("--client_optimizer=adam")[0]["client"]["options"] == {"eps": 1e-7, "betas": [0.9, 0.999]}
 
 
 def test_a_schedule_counts_rounds_from_zero_as_the_program_does(config):
     flags = "schedule=inv_lin_decay warmup_steps=2 decay_steps=2 decay_rate=1 staircase"
-    lr = PARTS["client"].build(config(" ".join(f"--client_lr_{own}" for own in flags.split()))["client"]).lr
+    lr = PARTS["client"].build(config(" ".join(f"--client_lr_{own}" for own in flags.split()))[0]["client"]).lr
     assert [lr(t + 1) for t in range(5)] == pytest.approx([0.05, 0.1, 0.1, 0.1, 0.05])
 
 
@@ -86,10 +79,10 @@ def test_a_schedule_counts_rounds_from_zero_as_the_program_does(config):
     ],
 )
 def test_bad_flags_are_named(flags, message, covey_cli):
-    status, _, errors = covey_cli(*PUBLISHED, "--print-config", *flags.split())
+    status, _, errors = covey_cli(*COMMAND, "--print-config", *flags.split())
     assert (status, message in errors) == (2, True), errors
 
 
 def test_flags_without_effect_say_so(covey_cli):
-    errors = covey_cli(*PUBLISHED, "--print-config", "--rounds_per_checkpoint=5", "--cifar100_crop_size=9")[2]
+    errors = covey_cli(*COMMAND, "--print-config", "--rounds_per_checkpoint=5", "--cifar100_crop_size=9")[2]
     assert errors.count("no effect") == 2

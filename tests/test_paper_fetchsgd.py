@@ -9,10 +9,7 @@ from support import ROOT, experiment, make_clients, run
 import covey
 from covey import data, models, sample
 
-
-@pytest.fixture
-def config(printed_config):
-    return lambda flags: printed_config("paper", "fetchsgd", *flags.split())
+COMMAND = ["paper", "fetchsgd"]
 
 
 def test_resnet9():

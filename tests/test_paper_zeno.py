@@ -8,13 +8,9 @@ from support import ROOT, run
 import covey
 from covey import data, models
 
+COMMAND = ["paper", "zeno"]
 README_FLAGS = "--lr 0.05 --nworkers 20 --nepochs 200 --nbyz 8 --byz_type bitflip --rho 200 --b 12 --aggregation zeno"
 EPOCH = r"\[Epoch (\d+)\] validation: acc-top1=(\d\.\d{6}) acc-top5=(\S+), loss=(\S+), epoch_time=\S+, elapsed=\S+"
-
-
-@pytest.fixture
-def config(printed_config):
-    return lambda flags: printed_config("paper", "zeno", *flags.split())
 
 
 def test_the_published_cnn():
