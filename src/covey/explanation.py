@@ -45,7 +45,7 @@ class Explanation:
 
     def __repr__(self) -> str:
         plan, (smallest, median, largest) = self.resources, self.client_sizes
-        manner = ", channels last" * self.channels_last + ", bfloat16 autocast" * self.autocast
+        manner = (", channels last" if self.channels_last else "") + (", bfloat16 autocast" if self.autocast else "")
         devices = ", ".join(f"{count} on {device}" for device, count in Counter(plan.devices).items())
         rows = [
             ("data", f"{self.clients:,} clients of {smallest:,} to {largest:,} examples (median {median:,})"),
@@ -55,19 +55,15 @@ class Explanation:
             ("workers", f"{devices}, {_where(plan)}; the server on {plan.server_device}"),
             ("threads", f"{plan.threads_per_worker} per worker; this machine grants {plan.cores} cores"),
             ("memory", f"about {_size(plan.memory)} of {_size(plan.budget)}; {_caches(plan)}"),
-            *(
-                ("disk", f"{_size(size)} of updates in each round, for want of memory")
-                for size in [plan.spilled]
-                if size
-            ),
+            ("disk", f"{_size(plan.spilled)} of updates in each round, for want of memory" if plan.spilled else None),
             ("kernels", "the C extension" if self.compiled else f"torch ({_why_torch(plan)})"),
-            *(("attack", f"by {listed('client', clients)}") for clients in [self.attackers] if clients),
-            *(("privacy", privacy) for privacy in [self.privacy] if privacy),
+            ("attack", f"by {listed('client', self.attackers)}" if self.attackers else None),
+            ("privacy", self.privacy),
             ("bytes", f"{decimal(self.bytes_up)} up and {decimal(self.bytes_down)} down per round"),
-            *(("idle", advice) for advice in [plan.advice] if advice),
+            ("idle", plan.advice),
             *(("warning", warning) for warning in plan.warnings),
         ]
-        return "\n".join(f"{name:<8} {text}" for name, text in rows)
+        return "\n".join(f"{name:<8} {text}" for name, text in rows if text)
 
 
 def _where(plan: ResourcePlan) -> str:
@@ -99,7 +95,7 @@ def _privacy(prepared: Prepared, rounds: int | None) -> str | None:
     last = bisect.bisect(range(1, rounds + 1), False, key=lambda round: bool(curator.objection(round)))
     return (
         f"noise multiplier {curator.accountant.noise_multiplier:g}; epsilon {curator.epsilon(last):.3g} at delta "
-        f"{privacy.delta:g} after {last:,} rounds{', where the budget ends' * (last < rounds)}"
+        f"{privacy.delta:g} after {last:,} rounds{', where the budget ends' if last < rounds else ''}"
     )
 
 

@@ -38,16 +38,15 @@ def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohor
     vectors = bool(job.rule.worker_momentum) + job.rule.client_vectors
     vectors += job.channel.compressor.client_vectors if job.channel else 0
     kept = (4 * layout.size(Role.LOCAL) + 2 * model * vectors) * block
+    # The weights, the module, its gradients, an update and a sum.
+    copies = 0 if job.is_elsewhere else 5 + 5 * job.rule.client_vectors
     return Needs(
         cohort=cohort,
         blocks=math.ceil(cohort / plan.block),
         resident=int(Usage().sample([])["memory_mb"] * 1e6),
         server=0 if is_site else _for_server(job, weights, server, cohort),
-        matrices=matrices(job, server) * (not is_site) * cohort * _row_bytes(job, weights),
-        # The weights, the module, its gradients, an update and a sum.
-        worker=(5 + 5 * job.rule.client_vectors) * model * (not job.is_elsewhere)
-        + total_bytes(job.blueprint.fixed)
-        + activations,
+        matrices=0 if is_site else matrices(job, server) * cohort * _row_bytes(job, weights),
+        worker=copies * model + total_bytes(job.blueprint.fixed) + activations,
         reading=int(_WINDOW_BYTES * rows_held / data._grain().window),
         objects=_BYTES_PER_PICKLED_BYTE * pickled,
         result=(1 if job.merges_early else block) * (model + payload_bytes(job.extras)) + kept,

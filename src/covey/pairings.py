@@ -84,5 +84,6 @@ def warn_of_sparsity(compressor: Compressor, aggregator: Aggregator, size: int) 
         logger.warning(
             "Under %s most of each coordinate's values are zero, and %s discards the others as outliers, so little "
             "may be learnt. Use a rule that judges whole updates, such as MultiKrum or GeometricMedian.",
-            *map(name_of, (compressor, aggregator)),
+            name_of(compressor),
+            name_of(aggregator),
         )

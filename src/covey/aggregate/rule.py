@@ -96,7 +96,7 @@ class MatrixRule(Stage, Aggregator):
                 return why
             updates = stage.outputs(updates)
         why = self.shortfall(updates)
-        return why and why + " after the stages before it" * bool(self.before)
+        return f"{why} after the stages before it" if why and self.before else why
 
     def _judge(self, matrix: Matrix, state: State, context: ServerContext) -> Verdict:
         rule, mixings = self.after_screening(context.screened()), []

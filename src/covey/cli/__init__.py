@@ -14,7 +14,7 @@ __all__ = ["main"]
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, since the progress bar swaps it to keep lines above itself.
-        print(f"{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", file=sys.stderr)
+        print(f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}", file=sys.stderr)
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey.errors import SettingsError, printable
+from covey.errors import SettingsError, printable, suggest
 
 if TYPE_CHECKING:
     from covey.data.opening import Dataset
@@ -46,7 +46,7 @@ def info(
     usual = dataset.find("train") or min(dataset.splits, key=lambda name: "train" not in name)
     for at, name in enumerate(split or [usual]):
         data = dataset.open(name)
-        splits = ", ".join(printable(own) + " (shown)" * (own == dataset.find(name)) for own in dataset.splits)
+        splits = ", ".join(printable(own) + (" (shown)" if own == dataset.find(name) else "") for own in dataset.splits)
         print(f"format    {data.format}\nsplits    {splits}\n{overview(data)}\n")
         if column := label or usual_label(data):
             skew = LabelSkew.of(data, column)
@@ -84,7 +84,6 @@ def download(
 ) -> None:
     """Fetch a named dataset into the cache. A download that was cut off resumes."""
     from covey.data.catalog import CATALOG
-    from covey.errors import SettingsError, suggest
 
     if name is None:
         print("\n".join(f"{entry.name:<14} {entry.licence}" for entry in CATALOG.values()))

@@ -118,7 +118,9 @@ def status(
 def _shown(found: dict[str, Any]) -> str:
     rows = [("site", "examples", "last heard", "missed", "recent rounds, s", "")]
     for name, own in found["sites"].items():
-        notes = ["awaited"] * (name in found["waiting_for"]) + ["SLOWING DOWN"] * own["slowing"]
+        notes = ["awaited"] if name in found["waiting_for"] else []
+        if own["slowing"]:
+            notes.append("SLOWING DOWN")
         examples = "-" if own["examples"] is None else f"{own['examples']:,}"
         heard = "never" if own["silent_seconds"] is None else f"{own['silent_seconds']:.0f} s ago"
         times = " ".join(f"{seconds:.3g}" for seconds in own["recent_seconds"])

@@ -96,11 +96,11 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
     """Its paths are relative to `folder`, and messages call it `name`."""
     _import_from(folder)
     with located(name):
-        for key in sorted(table.keys() - KEYS):
-            raise SettingsError(f"There is no key {key!r}. {suggest(key, KEYS)}")
+        if unknown := sorted(table.keys() - KEYS):
+            raise SettingsError(f"There is no key {unknown[0]!r}. {suggest(unknown[0], KEYS)}")
         for key in ("data", "task" if "task" in table else "model", "client"):
             if key not in table:
-                raise SettingsError(f"It needs a [{key}] table{', or a [task]' * (key == 'model')}.")
+                raise SettingsError(f"It needs a [{key}] table{', or a [task]' if key == 'model' else ''}.")
         head = _Head(**{key: table[key] for key in _Head.model_fields if key in table})
     built: dict[str, Any] = {key: value for key, value in table.items() if key not in _Head.model_fields}
     for key in [key for key in built if key in PARTS or key in _RECORDS]:
@@ -151,8 +151,8 @@ def located(place: str, table: Any = None) -> Iterator[None]:
     except (SettingsError, DataError) as error:
         message = str(error).removeprefix("_Head: ")
         # A line added at the end of a file lands in its last table.
-        for key in KEYS & table.keys() if isinstance(table, dict) else ():
-            if f"no setting {key!r}" in message:
+        for key in KEYS:
+            if isinstance(table, dict) and key in table and f"no setting {key!r}" in message:
                 message = f"{key!r} does not belong in this table. Move it above the first one."
         raise type(error)(f"{place}: {message}") from error.__cause__
 

@@ -73,11 +73,10 @@ class Data(Reading, data.Supervised):
     ) -> Loaded:
         """All of a path, or of data in memory, as one site's. Unless it `learns`, nothing is fitted."""
         if isinstance(own, str | os.PathLike):
-            is_function = _FUNCTION.fullmatch(self.source)
             path = Path(own).expanduser().absolute()
-            splits = (self.replace(path=path) if is_function else self.replace(source=str(path), path=None))._splits(
-                folder, seed
-            )
+            is_function = _FUNCTION.fullmatch(self.source)
+            moved = self.replace(path=path) if is_function else self.replace(source=str(path), path=None)
+            splits = moved._splits(folder, seed)
         else:
             splits = self._named(own)
         splits = {name: own_files(data, site) if _has_clients(data) else data for name, data in splits.items()}
@@ -120,7 +119,7 @@ class Data(Reading, data.Supervised):
         encode = fitted = None
         if self.map or for_task or not has_columns:
             what = "a task's data" if for_task else "data that has no named columns, or has a map"
-            self._refuse(data.Supervised, what, but="label" * has_columns)
+            self._refuse(data.Supervised, what, but="label" if has_columns else "")
         else:
             fitted = self._supervised().fitted(splits["train"], learns=learns)
             encode = self._supervised().encoder(fitted)
@@ -144,8 +143,8 @@ class Data(Reading, data.Supervised):
         return {name: getattr(self, name) for name in record.model_fields if name in self.model_fields_set}
 
     def _refuse(self, record: type[Record], what: str, but: str = "") -> None:
-        for name in self._given(record).keys() - {but}:
-            raise SettingsError(f"{name} does not apply to {what}. Leave it out.")
+        if names := [name for name in self._given(record) if name != but]:
+            raise SettingsError(f"{names[0]} does not apply to {what}. Leave it out.")
 
     def _splits(self, folder: Path, seed: int) -> dict[str, Any]:
         located = {"path": folder / self.path.expanduser()} if self.path else {}
@@ -177,8 +176,11 @@ class Data(Reading, data.Supervised):
             return self._opened(loaded)
         if not isinstance(loaded, Mapping) or "train" not in loaded:
             return {"train": loaded}
-        for split in loaded.keys() - _ARGUMENTS.keys():
-            raise DataError(f"{self.source} returned the unknown split {split!r}. {suggest(str(split), _ARGUMENTS)}")
+        for split in loaded:
+            if split not in _ARGUMENTS:
+                raise DataError(
+                    f"{self.source} returned the unknown split {split!r}. {suggest(str(split), _ARGUMENTS)}"
+                )
         return dict(loaded)
 
     def _opened(self, source: Any) -> dict[str, Any]:

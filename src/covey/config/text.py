@@ -13,6 +13,14 @@ Table = dict[str, Any]
 
 _LARGEST_BYTES = 2**20
 _TYPOGRAPHIC = {"“": '"', "”": '"', "„": '"', "\u2018": "'", "\u2019": "'", "\u2212": "-", "\u2013": "-"}
+_HINTS = {
+    **{fancy: f"Type {plain} in place of {fancy}." for fancy, plain in _TYPOGRAPHIC.items()},
+    r"=\s*-?\d+,\d": "Write decimals with a point.",
+    r"=\s*(True|False|TRUE|FALSE)": "Write true and false in lower case.",
+    r"\\": "Put a Windows path in single quotes.",
+    r"=\s*[A-Za-z]": "Text needs quotes.",
+}
+"""The first whose pattern is in the faulty line is given."""
 
 
 def read_table(path: Path) -> Table:
@@ -50,14 +58,8 @@ def _decoded(content: bytes, path: Path) -> str:
 def _advice(text: str, error: str) -> str:
     place = re.search(r"line (\d+)", error)
     line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
-    hints = [
-        *(f"Type {plain} in place of {fancy}." for fancy, plain in _TYPOGRAPHIC.items() if fancy in line),
-        *["Write decimals with a point."] * bool(re.search(r"=\s*-?\d+,\d", line)),
-        *["Write true and false in lower case."] * bool(re.search(r"=\s*(True|False|TRUE|FALSE)", line)),
-        *["Put a Windows path in single quotes."] * ("\\" in line),
-        *["Text needs quotes."] * bool(re.search(r"=\s*[A-Za-z]", line)),
-    ]
-    return f"\n    {line.strip()[:200]}" + "".join(f"\n{hint}" for hint in hints[:1])
+    shown = f"\n    {line.strip()[:200]}"
+    return next((f"{shown}\n{hint}" for pattern, hint in _HINTS.items() if re.search(pattern, line)), shown)
 
 
 def override(table: Table, assignments: Iterable[str]) -> Table:

@@ -74,9 +74,10 @@ def bind(function: Callable[..., Any], options: Mapping[str, Any], positional: i
         return functools.partial(function, **options)
     accepted = list(signature.parameters.values())[positional:]
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted):
-        for name in options.keys() - {parameter.name for parameter in accepted}:
-            hint = suggest(name, (parameter.name for parameter in accepted))
-            raise SettingsError(f"{name_of(function)} has no setting {name!r}. {hint}")
+        known = [parameter.name for parameter in accepted]
+        for name in options:
+            if name not in known:
+                raise SettingsError(f"{name_of(function)} has no setting {name!r}. {suggest(name, known)}")
     try:
         signature.bind(*[None] * positional, **options)
     except TypeError as error:

@@ -26,8 +26,9 @@ def storing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        file = f" ({error.filename})" if error.filename else ""
         raise StorageError(
-            f"Could not fill {folder}: {error.strerror or error}{f' ({error.filename})' * bool(error.filename)}. "
+            f"Could not fill {folder}: {error.strerror or error}{file}. "
             "Free some space or mend the permissions. COVEY_CACHE moves the cache."
         ) from None
 

@@ -152,7 +152,8 @@ def _tensor(array: pa.Array, shape: Sequence[int]) -> Tensor:
 
 def _multi_hot(array: pa.Array, classes: int, name: str, where: Callable[[int], str]) -> Tensor:
     ids, rows = array.flatten().to_numpy(), np.arange(len(array)).repeat(np.diff(array.offsets.to_numpy()))
-    for at in np.flatnonzero((ids < 0) | (ids >= classes)):
+    if (outside := (ids < 0) | (ids >= classes)).any():
+        at = outside.argmax()
         raise DataError(f"{where(rows[at])}: {name} has the id {ids[at]}, but there are {classes} classes.")
     hot = np.zeros((len(array), classes), np.float32)
     hot[rows, ids] = 1

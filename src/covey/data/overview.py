@@ -29,7 +29,7 @@ def overview(data: Columnar) -> str:
             f"examples  {int(data.sizes.sum()):,}",
             "sizes     " + ", ".join(f"{name} {size:,}" for name, size in zip(names, quantiles.tolist(), strict=True)),
             *(
-                f"{'columns' * (at == 0):<10}{printable(name):<{width}}  {kind}"
+                f"{'columns' if at == 0 else '':<10}{printable(name):<{width}}  {kind}"
                 for at, (name, kind) in enumerate(data.columns.items())
             ),
         ]

@@ -16,7 +16,9 @@ def progress(doing: str, unit: str, total: int | None = None) -> Iterator[Callab
 
     def show(end: str) -> None:
         amounts = [decimal(own) if unit == "bytes" else f"{own:,} {unit}" for own in (done, total) if own is not None]
-        print(f"{doing}: {' of '.join(amounts)}", end="\x1b[K" * on_terminal + end, file=sys.stderr, flush=True)
+        print(
+            f"{doing}: {' of '.join(amounts)}", end=f"\x1b[K{end}" if on_terminal else end, file=sys.stderr, flush=True
+        )
 
     def advance(amount: int) -> None:
         nonlocal done, due, shown

@@ -146,7 +146,8 @@ class Parser:
         dtype, stop = self.forms[name][1], start + len(values)
         if header != _entry(name, dtype, len(values)) or len(values) % dtype.itemsize or not start < stop <= size:
             raise Unsound(f"a chunk is not the next piece of {name!r}")
-        self._left += [(name, stop, size)] * (stop < size)
+        if stop < size:
+            self._left.append((name, stop, size))
         return Piece(name, start, values)
 
 

@@ -60,7 +60,7 @@ class Torch(ServerOptimizer):
                 }
             optimizer.step()
         except (TypeError, ValueError, RuntimeError) as error:
-            why = ", which has a gradient but no loss to evaluate" * ("closure" in str(error))
+            why = ", which has a gradient but no loss to evaluate" if "closure" in str(error) else ""
             raise SettingsError(
                 f"{name_of(self.optimizer)} cannot step on the server{why}. Mend its options, or choose another.\n"
                 f"{users_traceback(error)}"

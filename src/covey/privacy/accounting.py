@@ -38,8 +38,9 @@ class Accountant(Record):
             return 0.0
         if self.noise_multiplier < _MULTIPLIERS[0]:
             return math.inf
+        losses = [self._after(rounds)] if rounds else []
         # m noised sums of one sample tell no more than one sum with 1 / sqrt(m) of the noise.
-        total, *others = [*map(self._after, [rounds] * bool(rounds)), *(self._one(m**-0.5) for m in repeats)]
+        total, *others = losses + [self._one(m**-0.5) for m in repeats]
         for other in others:
             total = total.compose(other)
         return float(np.ceil(total.get_epsilon_for_delta(self.delta) * 1e6)) / 1e6

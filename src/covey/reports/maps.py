@@ -60,7 +60,7 @@ def _draw_heat(
             status if count == len(cells[row][column]) else f"{count} {status}" for status, count in others.items()
         ]
         is_dark = not np.isnan(value) and np.dot(colours(mesh.norm(value))[:3], [0.3, 0.59, 0.11]) < 0.5
-        text = "\n".join([f"{value:#.3g}"] * (not np.isnan(value)) + notes)
+        text = "\n".join(notes if np.isnan(value) else [f"{value:#.3g}", *notes])
         size = min(9, 44 / max(means.shape))
         axes.text(
             column + 0.5, row + 0.5, text, ha="center", va="center", color="white" if is_dark else "black", size=size
@@ -102,11 +102,11 @@ def _draw_fates(trace: Trace, left_out: Counter[Any], axes: "Axes") -> None:
     axes.imshow(
         picture.clip(0, 1), aspect="auto", interpolation="none", extent=(0.5, rounds + 0.5, len(chosen) - 0.5, -0.5)
     )
-    labels = [wording(str(own), plain=False)[:16] + " *" * (own in attackers) for own in chosen]
+    labels = [wording(str(own), plain=False)[:16] + (" *" if own in attackers else "") for own in chosen]
     axes.set_yticks(range(len(chosen)), labels, size=min(8, 150 / len(chosen)))
     axes.tick_params(axis="y", length=0)
-    cut = f", {len(chosen)} of {len(known):,}" * (len(known) > len(chosen))
-    axes.set(xlabel="round", ylabel=f"client{cut}{' (* attacks)' * bool(attackers)}")
+    cut = f", {len(chosen)} of {len(known):,}" if len(known) > len(chosen) else ""
+    axes.set(xlabel="round", ylabel=f"client{cut}{' (* attacks)' if attackers else ''}")
     present = [
         Patch(color=colour, label=fate.removesuffix("_clients"))
         for at, (fate, colour) in enumerate(_FATES.items())

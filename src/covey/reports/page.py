@@ -39,7 +39,9 @@ def report(
     sections = {"results": ("Results", _results(study, metric))}
     for kind, section in SECTIONS.items():
         if panels := list(islice(section.panels(study, metric or ""), MOST_PANELS + 1)):
-            note = section.note + f" Only the first {MOST_PANELS} are shown." * (len(panels) > MOST_PANELS)
+            note = section.note
+            if len(panels) > MOST_PANELS:
+                note += f" Only the first {MOST_PANELS} are shown."
             pictures = (_picture(own, f"{kind}-{at}", figures) for at, own in enumerate(panels[:MOST_PANELS], 1))
             sections[kind] = (
                 section.title,
@@ -71,10 +73,11 @@ def report(
 
 def _picture(panel: Panel, number: str, folder: str | os.PathLike[str] | None) -> str:
     figure, name = figure_of([panel]), re.sub(r"[^a-z0-9]+", "-", f"{number} {panel.name}".lower()).strip("-")[:100]
-    for format in ("png", "pdf") if folder else ():
-        with writing(path := Path(folder or "").expanduser() / f"{name}.{format}"):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, rendered(figure, format))
+    if folder:
+        for format in ("png", "pdf"):
+            with writing(path := Path(folder).expanduser() / f"{name}.{format}"):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, rendered(figure, format))
     encoded = base64.b64encode(rendered(figure, "svg")).decode()
     return (
         f'<img alt="{escape(panel.name.strip())}" width="440" height="340" src="data:image/svg+xml;base64,{encoded}">'
@@ -112,10 +115,9 @@ def _results(study: Study, metric: str | None) -> str:
                 tally(own.status for own in traces),
             ]
         )
-    note = '<p class="note">Last values, as the mean ± the standard deviation over seeds.</p>' * (
-        len(rows) < len(study.traces)
-    )
-    return note + _table([*study.axes, *metrics, "rounds", "runs"], rows, len(study.axes))
+    note = '<p class="note">Last values, as the mean ± the standard deviation over seeds.</p>'
+    table = _table([*study.axes, *metrics, "rounds", "runs"], rows, len(study.axes))
+    return note + table if len(rows) < len(study.traces) else table
 
 
 def _problems(study: Study) -> str:
@@ -123,7 +125,7 @@ def _problems(study: Study) -> str:
     for trace in (own for own in study.traces if own.reason):
         reasons[trace.status, trace.reason].append(", ".join(f"{key}={own}" for key, own in trace.labels.items()))
     return "".join(
-        f"<details><summary>{escape(f'{status}: {cells[0]}')}{f' and {len(cells) - 1} more' * (len(cells) > 1)}"
+        f"<details><summary>{escape(f'{status}: {cells[0]}')}{f' and {len(cells) - 1} more' if len(cells) > 1 else ''}"
         "</summary>"
         f"<pre>{escape(reason)}</pre><p class='note'>{escape('; '.join(cells[1:]))}</p></details>"
         for (status, reason), cells in reasons.items()
@@ -156,7 +158,8 @@ def _settings(study: Study) -> str:
         [label, *(shown(own[name]) if name in own else "" for name in differing[:_MOST_COLUMNS])]
         for label, own in known.items()
     )
-    more = f'<p class="note">{len(differing) - _MOST_COLUMNS} more differ.</p>' * (len(differing) > _MOST_COLUMNS)
+    hidden = len(differing) - _MOST_COLUMNS
+    more = f'<p class="note">{hidden} more differ.</p>' if hidden > 0 else ""
     unlike = _table(["", *differing[:_MOST_COLUMNS]], rows) + more if differing else ""
     summary = "Those that all share" if differing else "All settings"
     return f"{unlike}<details><summary>{summary}</summary>{common}</details>"

@@ -73,7 +73,9 @@ class Study:
         if len(found) > 1 or not self.traces[0].labels:
             _label(self.traces)
         named = [own.folder if isinstance(own, Run | Results) else RunFolder(own).path for own in listed]
-        self.title = ", ".join(own.name if own else "run" for own in named[:3]) + " and more" * (len(named) > 3)
+        self.title = ", ".join(own.name if own else "run" for own in named[:3]) + (
+            " and more" if len(named) > 3 else ""
+        )
         self.axes = [key for key in self.traces[0].labels if key != "seed"]
         self.metrics = list(dict.fromkeys(name for trace in self.traces for name in trace.series))
 

@@ -33,7 +33,8 @@ class ServerState:
 class Checkpoints:
     def __init__(self, folder: Path, clients: ClientStates) -> None:
         self._folder, self._clients = folder, clients
-        self._previous: tuple[Path, dict[str, Tensor]] | None = None
+        self._previous: dict[Path, dict[str, Tensor]] = {}
+        """The last one saved or loaded, with its index of the clients' states."""
 
     def paths(self) -> list[Path]:
         """The newest first."""
@@ -55,18 +56,17 @@ class Checkpoints:
         with writing(path):
             self._folder.mkdir(exist_ok=True)
             write_whole(path, encode_state(flat_copy(content)))
-            kept = dict([*([self._previous] if self._previous else []), (path, index)])
+            kept = self._previous | {path: index}
             for old in {*self.paths(), *self._folder.glob(f"round-*{PARTIAL}")} - kept.keys():
                 old.unlink()
             self._clients.prune(kept.values())
-        self._previous = path, index
+        self._previous = {path: index}
 
     def load_clients(self) -> bool:
         """Only set the clients' states to the newest checkpoint's, and say whether there is one. No file changes."""
-        for path in self.paths()[:1]:
-            self._clients.restore(read_state(path)["clients"])
-            return True
-        return False
+        if paths := self.paths():
+            self._clients.restore(read_state(paths[0])["clients"])
+        return bool(paths)
 
     def load(self) -> ServerState | None:
         """The newest sound checkpoint, with the clients' states set to match. None if the run has none yet."""
@@ -83,7 +83,7 @@ class Checkpoints:
                 logger.warning("%s. Resuming from the checkpoint before it, of round %d.", why, round)
                 with writing(damaged):
                     damaged.replace(damaged.with_suffix(".damaged"))
-            self._previous = path, content["clients"]
+            self._previous = {path: content["clients"]}
             return ServerState(round, Weights(**content["weights"]), content.get("parts", {}))
         if damage:
             raise StorageError(

@@ -61,13 +61,12 @@ class Identity:
         # A setting that a later Covey added is no change as long as it has its default.
         names = dict.fromkeys([*before, *dict(dotted(describe(self.settings, defaults=False)))])
         changed = [name for name in names if before.get(name) != now.get(name) and name not in _MAY_CHANGE]
-        return [
-            f"{name} was {json.dumps(before.get(name))} and is {json.dumps(now.get(name))}" for name in changed
-        ] or [
-            meaning
-            for name, meaning in _FINGERPRINTS.items()
-            if not _same(manifest["fingerprints"].get(name), self.fingerprints.get(name))
-        ][:1]
+        if changed:
+            return [f"{name} was {json.dumps(before.get(name))} and is {json.dumps(now.get(name))}" for name in changed]
+        for name, meaning in _FINGERPRINTS.items():
+            if not _same(manifest["fingerprints"].get(name), self.fingerprints.get(name)):
+                return [meaning]
+        return []
 
 
 def shapes(layout: Layout) -> str:

@@ -59,10 +59,9 @@ class Runner:
         last = file.experiment.run(
             file.rounds, self.folder / cell.name, callbacks=file.callbacks, progress=False, **how
         ).metrics
-        for name in (
-            name for name, value in evaluated_figures(last).items() if value is None and name.endswith("_loss")
-        ):
-            raise DivergedError(f"In the end {name} is not finite.")
+        for name, value in evaluated_figures(last).items():
+            if value is None and name.endswith("_loss"):
+                raise DivergedError(f"In the end {name} is not finite.")
         is_cut = last["round"] < file.rounds
         self.conclude(cell, "done", f"It was stopped after round {last['round']} of {file.rounds}." if is_cut else "")
 

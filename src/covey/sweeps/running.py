@@ -64,7 +64,9 @@ def sweep(
     else:
         if callbacks:
             raise SettingsError("A file lists its own callbacks, as [[callbacks]].")
-        source, own = FromFile.read(Path(base).expanduser(), [*overrides, *[f"rounds={rounds}"] * (rounds is not None)])
+        if rounds is not None:
+            overrides = [*overrides, f"rounds={rounds}"]
+        source, own = FromFile.read(Path(base).expanduser(), overrides)
         grid = own if grid is None else grid
         with located(f"{source.name}, [resources]"):
             stated = source.table.get("resources", {})
@@ -100,13 +102,12 @@ def _begin(folder: Path, source: FromFile | FromPython, cells: list[Cell], overw
         raise SettingsError(f"{folder} is a single run's folder. Give the sweep one of its own.")
     if before and before["base"] and base and any(row["status"] == "done" for row in Results(folder)):
         old, new = (dict(dotted(own)) for own in (before["base"], base))
-        for name in (
-            name for name in {**old, **new} if old.get(name) != new.get(name) and not name.startswith(_MAY_CHANGE)
-        ):
-            was, now = (json.dumps(own.get(name)) for own in (old, new))
-            raise SettingsError(
-                f"Cannot resume {folder}: {name} was {was} and is {now}. Undo the change to go on. {AFRESH}"
-            )
+        for name in {**old, **new}:
+            if old.get(name) != new.get(name) and not name.startswith(_MAY_CHANGE):
+                was, now = (json.dumps(own.get(name)) for own in (old, new))
+                raise SettingsError(
+                    f"Cannot resume {folder}: {name} was {was} and is {now}. Undo the change to go on. {AFRESH}"
+                )
     lasting = base and {key: own for key, own in base.items() if key not in ("resources", "faults")}
     stamp = (
         hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()[:16] if base else secrets.token_hex(8)

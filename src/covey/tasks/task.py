@@ -53,10 +53,9 @@ class Task(Part):
             if set(names) <= set(found):
                 return list(names)
         has = f"has {', '.join(map(repr, found[:8]))}{' and more' * (len(found) > 8)}" if found else "has no named ones"
+        source = f"Use the source {self.dataset!r}, which `covey data download {self.dataset}` fetches. "
         raise DataError(
             f"The task {self.kind or type(self).__name__} needs the column{'s' * (len(choices[0]) > 1)} "
             f"{', '.join(map(repr, choices[0]))}, and the data {has}. "
-            + f"Use the source {self.dataset!r}, which `covey data download {self.dataset}` fetches. "
-            * bool(self.dataset)
-            + "Data of your own can have its columns renamed by a map."
+            f"{source if self.dataset else ''}Data of your own can have its columns renamed by a map."
         )

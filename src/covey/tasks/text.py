@@ -54,9 +54,10 @@ class Vocabulary:
 
 def _find(name: str, origin: Path | str | None) -> Path:
     entry, archive = CATALOG["stackoverflow"], f"{name}.tar.bz2"
-    for folder in (origin, origin.parent) if isinstance(origin, Path) else ():
-        for file in filter(Path.is_file, (folder / name, folder / archive)):
-            return file
+    if isinstance(origin, Path):
+        for file in (origin / name, origin / archive, origin.parent / name, origin.parent / archive):
+            if file.is_file():
+                return file
     if origin == entry.name or entry.has(archive):
         return entry.fetch(archive)
     raise DataError(

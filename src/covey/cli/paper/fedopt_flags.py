@@ -95,14 +95,15 @@ def _flags(words: Iterator[str], others: Sequence[str]) -> Iterator[tuple[str, A
 
 def optimizer_table(side: str, optimizer: str, lr: float, flags: dict[str, Any]) -> "Table":
     if optimizer not in OPTIMIZERS or (side, optimizer) == ("client", "yogi"):
-        kind = "--set server.kind=torch --set server.lr=... " * (side == "server")
+        kind = "--set server.kind=torch --set server.lr=... " if side == "server" else ""
+        known = [name for name in OPTIMIZERS if side == "server" or name != "yogi"]
         raise SettingsError(
-            f"--{side}_optimizer is one of {', '.join(list(OPTIMIZERS)[: 3 + (side == 'server')])}, not {optimizer!r}. "
+            f"--{side}_optimizer is one of {', '.join(known)}, not {optimizer!r}. "
             f"For another, choose sgd and name a torch class: {kind}--set {side}.optimizer=module:Class."
         )
     for other in OPTIMIZERS.keys() - {optimizer}:
-        for name in (name for name in flags if name.startswith(f"{side}_{other}_")):
-            raise SettingsError(f"--{name} is for {other}, but --{side}_optimizer is {optimizer}. Leave it out.")
+        if stray := [name for name in flags if name.startswith(f"{side}_{other}_")]:
+            raise SettingsError(f"--{stray[0]} is for {other}, but --{side}_optimizer is {optimizer}. Leave it out.")
     own = {name: flags.get(f"{side}_{optimizer}_{name}", default) for name, default in OPTIMIZERS[optimizer].items()}
     return (_client if side == "client" else _server)(optimizer, own) | {"lr": _rate(side, lr, flags)}
 

@@ -212,8 +212,8 @@ def _review(context: typer.Context, mode: Mode) -> None:
     given = {
         name for name in context.params if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
     }
-    for name in sorted(given & _ABSENT.keys()):
-        raise covey.SettingsError(f"This command has no --{name}. {_ABSENT[name]}.")
+    if absent := sorted(given & _ABSENT.keys()):
+        raise covey.SettingsError(f"This command has no --{absent[0]}. {_ABSENT[absent[0]]}.")
     for name in sorted(given & _NEEDLESS.keys()):
         logger.warning("Covey has no need for --%s: %s.", name, _NEEDLESS[name])
     for name in sorted(name for name in given & _FOR_MODES.keys() if mode not in _FOR_MODES[name]):

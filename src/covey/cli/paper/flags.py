@@ -60,7 +60,7 @@ def load_table(table: "Table") -> "covey.ExperimentFile":
 
 def print_line(text: str) -> None:
     """On a terminal it takes the place of the progress bar, which is then drawn again."""
-    print("\r\x1b[K" * sys.stdout.isatty() + text, flush=True)
+    print(f"\r\x1b[K{text}" if sys.stdout.isatty() else text, flush=True)
 
 
 def figure(record: dict[str, Any], name: str) -> float:

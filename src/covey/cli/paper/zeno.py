@@ -163,7 +163,9 @@ def _krum(workers: int, faulty: int) -> "Table":
     if 0 <= capped < faulty:
         logger.warning(
             "Krum cannot bear %d faulty workers of %d. As in the script, it runs with f=%d, which promises nothing.",
-            *(faulty, workers, capped),
+            faulty,
+            workers,
+            capped,
         )
     if workers >= 2 * capped + 3 or workers < 3:
         return {"f": max(0, capped)}

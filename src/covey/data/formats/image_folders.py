@@ -18,8 +18,9 @@ from covey.errors import DataError
 
 def pictures_under(folder: Path, depth: int = 4) -> Iterator[Path]:
     yield from (file for file in files_in(folder) if file.suffix.lower() in images.SUFFIXES)
-    for inner in folders_in(folder) if depth else ():
-        yield from pictures_under(inner, depth - 1)
+    if depth:
+        for inner in folders_in(folder):
+            yield from pictures_under(inner, depth - 1)
 
 
 def open_image_folders(path: Path, options: Reading) -> Splits:

@@ -187,9 +187,10 @@ class Board:
             self._changed.notify_all()
             if len(phase.accepted) < len(phase.tasks) or len(self.inbox.sizes) < len(self.sites):
                 await asyncio.to_thread(self.inbox.close, phase.name, phase.outcomes)  # or else the answers tell all
-            for site in missed if phase.name.endswith("update") else ():
-                self._paces[site].missed += 1
-                self._time(site, phase)
+            if phase.name.endswith("update"):
+                for site in missed:
+                    self._paces[site].missed += 1
+                    self._time(site, phase)
             self.audit.note("closed", task=phase.name, accepted=phase.accepted, missed=missed)
 
     async def _until_enough(self, phase: _Phase, needed: int) -> None:

@@ -28,7 +28,7 @@ class Expectations:
         self._pooled = {name for name, own in job.metrics.items() if isinstance(own, PooledMetric)}
 
     def check_length(self, task: Task, length: int | None) -> None:
-        counts: wire.Forms = {"": ((_COUNT_BYTES * bool(self._pooled),), torch.uint8)}
+        counts: wire.Forms = {"": ((_COUNT_BYTES if self._pooled else 0,), torch.uint8)}
         most = wire.most_bytes(self._update if task.kind == "update" else counts)
         if length is None:
             raise Refusal(411, "malformed", "Its answer does not state its length.")

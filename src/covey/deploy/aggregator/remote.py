@@ -68,7 +68,7 @@ class Remote(Executor):
 
     def activity(self) -> list[str]:
         waiting = self._board.status()["waiting_for"] if self._board else []
-        return [f"it waits for {listed('site', waiting)}"] * bool(waiting)
+        return [f"it waits for {listed('site', waiting)}"] if waiting else []
 
     def _publish(self, shared: Broadcast) -> None:
         assert self._board

@@ -144,7 +144,7 @@ class _Site:
             if refusal.status in (403, 428) or refusal.code == "protocol":
                 raise
             if refusal.code != "repeated" or attempts < 2:  # else only the acknowledgement was lost
-                doubt = " An earlier attempt may have counted." * (attempts > 1 and refusal.code == "late")
+                doubt = " An earlier attempt may have counted." if attempts > 1 and refusal.code == "late" else ""
                 logger.warning("Round %d: the answer was refused (%s). %s%s", task.round, refusal.code, refusal, doubt)
         else:
             logger.info(
@@ -162,10 +162,11 @@ class _Site:
 def _check_labels(party: Party) -> None:
     """A task's labels fit its model."""
     classes = party.prepared.job.classes
-    for split, data in party.prepared.job.splits.items() if classes and not party.file.experiment.task else ():
+    if not classes or party.file.experiment.task:
+        return
+    for split, data in party.prepared.job.splits.items():
         assert isinstance(data, Sites)
         assert data.held
-        assert classes
         if (largest := data.held.largest_label()) >= classes:
             raise DataError(
                 f"The {split} data has the label {largest}, and the plan's model has {classes} outputs. Number the "

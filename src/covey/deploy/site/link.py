@@ -54,8 +54,9 @@ class Link:
                 self._raise_if_permanent(error)
                 began, why = began or time.monotonic(), str(getattr(error, "strerror", None) or error).rstrip(".")
                 if time.monotonic() - began >= self._patience:
+                    waited = f" for {self._patience:g} seconds" if self._patience else ""
                     raise RunError(
-                        f"{self._place} has not answered{f' for {self._patience:g} seconds' * bool(self._patience)}: "
+                        f"{self._place} has not answered{waited}: "
                         f"{why}. Check the address, and that the aggregator runs."
                     ) from None
                 if wait and why != reported:
@@ -146,10 +147,8 @@ def _parsed(url: str, scheme: str, what: str) -> SplitResult:
         is_bare = found.path in ("", "/") and not found.query and (scheme == "http" or not found.username)
         if found.scheme == scheme and found.hostname and found.port != 0 and is_bare and " " not in url:
             return found
-    raise SettingsError(
-        f"The address of {what} should look like {scheme}://host:port."
-        + " There is no mode without TLS." * (scheme == "https" and url.startswith("http:"))
-    )
+    hint = " There is no mode without TLS." if scheme == "https" and url.startswith("http:") else ""
+    raise SettingsError(f"The address of {what} should look like {scheme}://host:port.{hint}")
 
 
 def _credentials(proxy: SplitResult) -> Mapping[str, str]:

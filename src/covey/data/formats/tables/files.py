@@ -31,12 +31,15 @@ def open_tables(path: Path, splits: Placed, options: Reading) -> Splits:
             f"{path} mixes {' and '.join(sorted(formats))} files. Choose some with a pattern such as *.csv."
         )
     [format] = formats
-    options.only(f"{format} files", "client", "split_column", "require", *_CSV * (format == "CSV"))
+    options.only(f"{format} files", "client", "split_column", "require", *(_CSV if format == "CSV" else ()))
 
-    for own in splits.values() if options.client is None else ():
-        for client, times in Counter(own.values()).items():
-            if times > 1 and "=" not in client:
-                raise DataError(f"{times} files of {path} would be the one client {client!r}. Remove or rename some.")
+    if options.client is None:
+        for own in splits.values():
+            for client, times in Counter(own.values()).items():
+                if times > 1 and "=" not in client:
+                    raise DataError(
+                        f"{times} files of {path} would be the one client {client!r}. Remove or rename some."
+                    )
 
     def part(split: str, file: Path) -> Part:
         client = splits[split][file]

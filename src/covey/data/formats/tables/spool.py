@@ -50,7 +50,8 @@ class Omissions:
     def notes(self) -> list[str]:
         return [
             f"Left out {count:,} row{'s' * (count > 1)} with no {lacking}: "
-            + "; ".join([*self._firsts[lacking], *["..."] * (count > 3)])
+            + "; ".join(self._firsts[lacking])
+            + ("; ..." if count > 3 else "")
             for lacking, count in self._counts.items()
         ]
 
@@ -103,11 +104,11 @@ class Spool:
                 self._rows, self._bytes = self._rows + len(chunk), self._bytes + chunk.nbytes
 
     def _observe(self, part: Part, values: pa.Table, numbers: NDArray[Any]) -> None:
-        if part.is_text:
-            for name in self._names.keys() - values.column_names if self._chunks else ():
-                raise DataError(f"{part.place} has no column {name!r}, which {self.first_place} has.")
-            for name in set(values.column_names) - self._names.keys() if self._chunks else ():
-                raise DataError(f"{self.first_place} has no column {name!r}, which {part.place} has.")
+        if part.is_text and self._chunks:
+            if absent := self._names.keys() - values.column_names:
+                raise DataError(f"{part.place} has no column {absent.pop()!r}, which {self.first_place} has.")
+            if added := set(values.column_names) - self._names.keys():
+                raise DataError(f"{self.first_place} has no column {added.pop()!r}, which {part.place} has.")
         self._names |= dict.fromkeys(values.column_names)
         for column, cells in zip(values.schema, values.columns, strict=True):
             if part.is_text:
