@@ -92,10 +92,12 @@ class EarlyStopping(_Judging):
         return self._is_over(run)
 
     def _note(self, record: Mapping[str, Any]) -> None:
-        if (score := self._score(record)) is not None:
-            self._best, self._since = (
-                (score, 0) if score > self._best + self.min_delta else (self._best, self._since + 1)
-            )
+        if (score := self._score(record)) is None:
+            return
+        if score > self._best + self.min_delta:
+            self._best, self._since = score, 0
+        else:
+            self._since += 1
 
     def _is_over(self, run: Run) -> bool:
         if self._since >= self.patience:

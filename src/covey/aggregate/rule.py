@@ -55,7 +55,10 @@ class MatrixRule(Stage, Aggregator):
         """The rule itself. The rows are finite, and there are at least `least` of them."""
 
     def aggregate(self, updates: Iterable[Update], state: State, context: ServerContext) -> tuple[Sum, State]:
-        capacity = context.cohort or len(updates := list(updates))
+        capacity = context.cohort
+        if not capacity:
+            updates = list(updates)
+            capacity = len(updates)
         clients, buffers = [], []
         with Collector(capacity, context.room if self.tiled else Room()) as collector:
             for update in updates:
@@ -76,11 +79,10 @@ class MatrixRule(Stage, Aggregator):
         origin = values.new_zeros(()).expand(values.shape[1])
         context = ServerContext(1, Key(seed), Layout(nn.ParameterList([origin])), origin, screened=lambda: screened)
         try:
-            return self._judge(Matrix(values if self.tiled else values.clone()), self.init(origin), context).vector.to(
-                dtype
-            )
+            verdict = self._judge(Matrix(values if self.tiled else values.clone()), self.init(origin), context)
         except Skip as why:
             raise SettingsError(f"{why}.") from None
+        return verdict.vector.to(dtype)
 
     @property
     def is_pairwise(self) -> bool:

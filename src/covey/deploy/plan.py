@@ -110,10 +110,11 @@ class Plan:
         def load(source: Data, seed: int, for_task: bool) -> dict[str, Any]:
             loaded, fitted = self._load(source, seed, for_task, data)
             if fitted:
-                stated = (name for name in ("features", "categories", "moments", "classes") if getattr(fitted, name))
-                found.update({f"data.{name}": getattr(fitted, name) for name in stated})
-                for name, pair in fitted.moments.items():
-                    found["data.moments"] = found["data.moments"] | {name: [own if own[1:] else own[0] for own in pair]}
+                moments = {name: [own if own[1:] else own[0] for own in pair] for name, pair in fitted.moments.items()}
+                stated = dict(fitted) | {"moments": moments}
+                for name in ("features", "categories", "moments", "classes"):
+                    if stated[name]:
+                        found[f"data.{name}"] = stated[name]
             return loaded
 
         # A sample of data may have fewer clients than the parts need.
@@ -175,8 +176,8 @@ class Plan:
         blueprint, source = prepared.job.blueprint, Data(**self.table["data"])
         data = {name: getattr(source, name) for name in _AGREED_OF_DATA}
         code = {name: _digest(path.read_bytes().replace(b"\r\n", b"\n")) for name, path in self.code().items()}
-        own = {"federation": {"sites": list(self.sites.values())}, "data": data, "code": code}
-        settings = {key: own for key, own in prepared.settings.items() if key not in _SPLITS} | own
+        added = {"federation": {"sites": list(self.sites.values())}, "data": data, "code": code}
+        settings = {key: own for key, own in prepared.settings.items() if key not in _SPLITS} | added
         frozen = checksum([blueprint.fixed[slot.name] for slot in blueprint.layout[Role.FROZEN]])
         agreed = {key: own for key, own in settings.items() if key != "evaluation"}
         terms = dict(dotted(describe(agreed))) | {"shapes": shapes(blueprint.layout), "frozen weights": frozen}

@@ -39,11 +39,12 @@ class Checkpoints:
     def paths(self) -> list[Path]:
         """The newest first."""
         found = (path for path in self._folder.glob("round-*") if re.fullmatch(r"round-\d+\.safetensors", path.name))
-        return sorted(found, key=lambda path: int(path.stem.removeprefix("round-")), reverse=True)
+        return sorted(found, key=_round_of, reverse=True)
 
     def oldest_round(self) -> int:
         """The earliest that a resumed run could start from, with one checkpoint damaged."""
-        return next((int(path.stem.removeprefix("round-")) for path in self.paths()[1:]), 0)
+        paths = self.paths()
+        return _round_of(paths[1]) if len(paths) > 1 else 0
 
     def save(self, state: ServerState) -> None:
         path, index = self._folder / f"round-{state.round:06}.safetensors", self._clients.index()
@@ -91,3 +92,7 @@ class Checkpoints:
                 "Restore the file from a copy, or start afresh with --overwrite (overwrite=True)."
             )
         return None
+
+
+def _round_of(path: Path) -> int:
+    return int(path.stem.removeprefix("round-"))

@@ -54,7 +54,9 @@ class ClientStates:
         """The newest version, even if its round has yet to close."""
         if not (self._versions or self._staged):
             return None
-        if (round := self._staged.get(digest := _digest(client), self._versions.get(digest))) is None:
+        digest = _digest(client)
+        round = self._staged.get(digest, self._versions.get(digest))
+        if round is None:
             return None
         held = self._held.get((digest, round))
         return read_state(self._path(digest, round)) if held is None else nested_copy(held)
@@ -83,7 +85,8 @@ class ClientStates:
     def index(self) -> dict[str, Tensor]:
         """The versions that count, for a checkpoint. Their files are on the disk when this returns."""
         with writing(self._folder):
-            for version in ((digest, self._versions[digest]) for digest in self._unsynced):
+            for digest in self._unsynced:
+                version = digest, self._versions[digest]
                 if version in self._held:
                     self._write(*version, self._held[version])
                 sync(self._path(*version))

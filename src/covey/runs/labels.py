@@ -18,7 +18,9 @@ def shown(value: Any) -> str:
         return f"{value['kind']}({settings})" if "kind" in value and settings else str(value.get("kind", settings))
     if isinstance(value, list):
         return f"[{', '.join(map(shown, value))}]"
-    return "none" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _label(part: Mapping[str, Any], values: Sequence[Any]) -> str:
