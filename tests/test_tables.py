@@ -213,7 +213,7 @@ def test_a_lone_image_gets_its_channels_first(tmp_path):
         ({"label": "score", "features": "pain"}, "not whole numbers"),
         ({"label": "kind", "features": "pain", "categories": {"pain": ["2", "5"]}}, "None of the values listed"),
         ({"label": "age", "features": "pain"}, "have no 'age'"),
-        ({"label": "kind", "features": "pain", "text": "site,pain,kind\nc,1,odd\n"}, "'odd' does not occur"),
+        ({"label": "kind", "features": "pain", "text": "site,pain,kind\nc,1,odd\n"}, "'odd' is not among"),
     ],
 )
 def test_columns_that_cannot_be_used_are_named(tmp_path, settings, message):
