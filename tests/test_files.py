@@ -326,3 +326,16 @@ def test_the_benchmark_workloads_learn_on_the_fast_path(name, rounds, accuracy, 
     assert experiment.explain().engine == "stacked"
     assert run(experiment, rounds).metrics["test_accuracy"] > accuracy
     assert not warned()
+
+
+def test_each_file_gets_the_module_beside_it_whatever_was_loaded_between(tmp_path):
+    def loaded(name, module=None):
+        (folder := tmp_path / name).mkdir()
+        text = FILE.replace('"mlp"', '"thrice:net"') if module else FILE
+        (folder / "experiment.toml").write_text(text)
+        if module:
+            (folder / "thrice.py").write_text(f"import torch\ndef net(hidden): return torch.nn.{module}")
+        return covey.load(folder / "experiment.toml").experiment.model
+
+    first, _, last = loaded("a", "ReLU()"), loaded("b"), loaded("c", "Tanh()")
+    assert [type(own()).__name__ for own in (first, last)] == ["ReLU", "Tanh"]

@@ -159,7 +159,7 @@ def located(place: str, table: Any = None) -> Iterator[None]:
 
 def _import_from(folder: Path) -> None:
     """Let `module:attribute` find the files beside the experiment file, and not those beside an earlier one."""
-    if _imported_from == [str(folder)] and str(folder) in sys.path:
+    if _imported_from[-1:] == [str(folder)] and str(folder) in sys.path:
         return
     for earlier in _imported_from:
         if earlier in sys.path:
@@ -167,8 +167,8 @@ def _import_from(folder: Path) -> None:
         for name, module in list(sys.modules.items()):
             top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__") or ""
             was_beside = file.startswith((f"{earlier}{os.sep}{top}.py", f"{earlier}{os.sep}{top}{os.sep}"))
-            if was_beside and ((folder / f"{top}.py").exists() or (folder / top).is_dir()):
+            if was_beside and earlier != str(folder) and ((folder / f"{top}.py").exists() or (folder / top).is_dir()):
                 del sys.modules[name]
-    _imported_from[:] = [str(folder)]
+    _imported_from[:] = [*(own for own in _imported_from if own != str(folder)), str(folder)]
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
