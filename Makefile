@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test reference bench bench-compression bench-data bench-federation bench-rules bench-steady bench-tasks
+.PHONY: demo test reference bench bench-compression bench-data bench-federation bench-growth bench-rules bench-steady bench-tasks
 
 demo: .venv/installed
 	$(BIN)/covey demo
@@ -19,6 +19,7 @@ reference: .venv/installed
 # Flower and Ray contact outside hosts by default, so the benchmark runs with loopback alone.
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -c "from covey import data; data.fashion_mnist('train'); data.fashion_mnist('test')"
+	$(BIN)/python -m benchmarks.generate
 	scripts/loopback-only $(BIN)/python -m benchmarks.rounds --peers .venv-peers/bin/python $(ARGS)
 
 bench-compression: .venv/installed
@@ -29,6 +30,9 @@ bench-data: .venv/installed
 
 bench-federation: .venv/installed .venv-peers/installed
 	scripts/loopback-only $(BIN)/python -m benchmarks.federation $(ARGS)
+
+bench-growth: .venv/installed
+	$(BIN)/python -m benchmarks.growth $(ARGS)
 
 bench-rules: .venv/installed .venv-peers/installed
 	$(BIN)/python -c "from covey import data; data.fashion_mnist('train'); data.fashion_mnist('test')"

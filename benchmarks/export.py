@@ -2,57 +2,84 @@
 
 import sys
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 
-import covey
-from benchmarks.workload import Workload, write_examples, write_weights
+import cloudpickle
+from torch import nn
 
-MIRRORED_KEYS = {"seed", "rounds", "data", "model", "sampler", "client", "evaluation"}
-MIRRORED_CLIENT_KEYS = {"kind", "lr", "batch_size", "epochs", "shuffle"}
+import covey
+from benchmarks.workload import Workload, write_examples
+
+COMMON = {"seed", "rounds", "data", "model", "task", "sampler", "evaluation"}
+MIRRORED = {  # for each method, the parts that the peers have: their kind, and their settings
+    "fedavg": {"client": ("local-sgd", "lr", "batch_size", "epochs", "shuffle")},
+    "fetchsgd": {
+        "client": ("gradient",),
+        "compressor": ("fetchsgd", "rows", "columns", "k", "momentum"),
+        "server": ("sgd", "lr"),
+    },
+    "median": {
+        "client": ("gradient", "batch_size"),
+        "attack": ("bit-flip", "count"),
+        "aggregator": ("median",),
+        "server": ("sgd", "lr"),
+    },
+}
 READ_BATCH = 1000
 
 
-def unmirrored(path: Path) -> list[str]:
-    """The settings that Covey would follow and the peers would not."""
-    settings = tomllib.loads(path.read_text())
-    client, model = settings["client"], settings["model"]
-    found = sorted(settings.keys() - MIRRORED_KEYS)
-    found += [f"client.{key}" for key in sorted(client.keys() - MIRRORED_CLIENT_KEYS)]
-    if client.get("kind") != "local-sgd":
-        found.append("client.kind")
-    if model.get("kind") not in {"mlp", "cnn"}:
-        found.append("model.kind")
-    if model.get("dropout", model.get("kind") == "cnn"):
-        found.append("model.dropout")
-    return found
+def method_of(path: Path) -> str:
+    """The one under which the peers follow every setting that Covey does."""
+    tables = {name: table for name, table in tomllib.loads(path.read_text()).items() if name not in COMMON}
+    for method, parts in MIRRORED.items():
+        if tables.keys() == parts.keys() and all(
+            tables[name].get("kind") == kind and tables[name].keys() <= {"kind", *settings}
+            for name, (kind, *settings) in parts.items()
+        ):
+            return method
+    sys.exit(f"the peers can mirror only these parts and settings: {MIRRORED}")
+
+
+def engines_of(experiment: covey.Experiment) -> list[str]:
+    engines = [experiment.explain().engine, "sequential"]
+    with suppress(covey.SettingsError):
+        engines.append(experiment.explain(engine="stacked").engine)
+    return list(dict.fromkeys(engines))
 
 
 def export(path: Path, folder: Path, rounds: int) -> None:
-    experiment = covey.load(path).experiment
-    if found := unmirrored(path):
-        sys.exit(f"the peers run plain FedAvg on an MLP or a CNN without dropout, and cannot mirror {', '.join(found)}")
+    experiment, method = covey.load(path).experiment, method_of(path)
     if experiment.test is None:
         sys.exit("the experiment has no test set")
-    data, model = experiment.data, experiment.initial_model()
+    data, test, task, model = experiment.data, experiment.test, experiment.task, experiment.initial_model()
+    if task:
+        data, test = task.prepare(data, training=True), task.prepare(test, training=False)
     positions = {client: position for position, client in enumerate(data.client_ids)}
     cohorts = [[positions[client] for client in experiment.cohort(number)] for number in range(1, rounds + 1)]
     if len({len(cohort) for cohort in cohorts}) > 1:
         sys.exit("the peers need cohorts of one size")
 
-    matrices = [p for p in model.parameters() if p.ndim == 2]
     Workload(
-        kind=experiment.model.kind,
-        widths=[matrices[0].shape[1], *(matrix.shape[0] for matrix in matrices)],
-        lr=experiment.client.lr,
-        batch_size=experiment.client.batch_size,
-        epochs=experiment.client.epochs,
-        sizes=[int(data.size(client)) for client in positions],
+        method=method,
+        engines=engines_of(experiment),
+        convolutional=any(isinstance(layer, nn.Conv2d) for layer in model.modules()),
+        values=sum(parameter.numel() for parameter in model.parameters()),
+        padding=getattr(task and task.loss, "ignore_index", -100),
+        lr=getattr(experiment.client, "lr", None),
+        batch_size=experiment.client.schedule.batch_size,
+        epochs=experiment.client.schedule.epochs,
+        server_rates=[experiment.server.rate(number) for number in range(1, rounds + 1)],
+        compressor=dict(experiment.compressor or {}),
+        attackers=sorted(positions[client] for client in experiment.attackers()),
+        sizes=data.sizes.tolist(),
         cohorts=cohorts,
     ).write(folder)
-    write_weights(model, folder / "initial.safetensors")
+    cloudpickle.register_pickle_by_value(covey)
+    (folder / "model.pickle").write_bytes(cloudpickle.dumps(model))
     train = (batch for client in positions for batch in data.batches(client, READ_BATCH))
     write_examples(train, folder / "train.safetensors")
-    write_examples(experiment.test.pooled(READ_BATCH, shuffle=False), folder / "test.safetensors")
+    write_examples(test.pooled(READ_BATCH, shuffle=False), folder / "test.safetensors")
 
 
 if __name__ == "__main__":

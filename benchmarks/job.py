@@ -1,12 +1,14 @@
 """What the harness asks of a contender's process, and where that process leaves its results."""
 
+import fcntl
 import json
+import math
 import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-SAMPLE_SECONDS = 1.0  # reading PSS walks page tables, so a higher rate would show in the timings
+MOST_TURNS = 25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +20,7 @@ class Job:
     workers: int | None = None
     threads: int = 1
     channels_last: bool = False
+    engine: str = "auto"
 
     def to_argument(self) -> str:
         return json.dumps(asdict(self), default=str)
@@ -28,30 +31,42 @@ class Job:
         return cls(**fields | {name: Path(fields[name]) for name in ("experiment", "exported", "out")})
 
     @property
-    def initial_weights(self) -> Path:
-        return self.exported / "initial.safetensors"
-
-    @property
     def final_weights(self) -> Path:
         return self.out / "final.safetensors"
 
     @property
-    def round_ends(self) -> Path:
-        return self.out / "round-ends.json"
+    def timings(self) -> Path:
+        return self.out / "timings.json"
+
+    @property
+    def pauses(self) -> list[int]:
+        """The rounds after which it waits for its next turn. The first is the warm-up."""
+        return [*range(1, self.rounds, math.ceil(self.rounds / MOST_TURNS)), self.rounds]
+
+    def reached(self, round: int) -> Path:
+        return self.out / f"reached-{round}"
+
+    def gate(self, round: int) -> Path:
+        """The harness keeps this file locked until the contender may go on."""
+        return self.out / f"gate-{round}"
 
 
 class Clock:
-    """Notes when each round ends, on the monotonic clock that all processes of a machine share."""
+    """Times the rounds, and waits between turns. Each rank of a contender has one."""
 
     def __init__(self, job: Job) -> None:
-        self.job = job
-        self.ends: list[float] = []
+        self.job, self.seconds, self.first_end = job, list[float](), 0.0
+        self._pauses, self._began = set(job.pauses), time.monotonic()
 
     def end_round(self) -> None:
-        self.ends.append(time.monotonic())
-        if len(self.ends) == self.job.rounds:
-            # Keep the workers alive for one more memory sample: a fast run could fit between two.
-            time.sleep(1.2 * SAMPLE_SECONDS)
+        now = time.monotonic()  # the same clock in all processes of a machine
+        self.seconds.append(now - self._began)
+        self.first_end = self.first_end or now
+        if (round := len(self.seconds)) in self._pauses:
+            with self.job.gate(round).open() as gate:
+                self.job.reached(round).touch()
+                fcntl.flock(gate, fcntl.LOCK_SH)
+        self._began = time.monotonic()
 
     def write(self) -> None:
-        self.job.round_ends.write_text(json.dumps(self.ends))
+        self.job.timings.write_text(json.dumps({"first_end": self.first_end, "seconds": self.seconds[1:]}))

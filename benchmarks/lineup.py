@@ -17,6 +17,7 @@ class Contender:
     workers: int | None = None
     threads: int = 1
     channels_last: bool = False
+    engine: str = "auto"
     torchrun: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
 
@@ -29,33 +30,55 @@ class Contender:
         return self.torchrun or self.framework == "flower"
 
     @property
-    def runs_once(self) -> bool:
-        """The repeats go to the close race, Covey against pfl under torchrun. The rest are slow and far behind."""
-        return not (self.torchrun or self.name == "covey")
+    def polls(self) -> bool:
+        """Flower stays busy while it waits, so it runs alone."""
+        return self.framework == "flower"
 
     def command(self, python: str, job: Job) -> list[str]:
         torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={self.workers}", "--master-addr=127.0.0.1"]
-        launcher = torchrun if self.torchrun else []
+        launcher = [*torchrun, f"--master-port={29500 + self.channels_last}"] if self.torchrun else []
         return [python, *launcher, "-m", f"benchmarks.contenders.with_{self.framework}", job.to_argument()]
 
 
-def lineup(*, cores: int, cohort: int, convolutional: bool) -> list[Contender]:
+def lineup(
+    *, cores: int, cohort: int, method: str, engines: list[str], convolutional: bool, values: int
+) -> list[Contender]:
     workers = min(cores, cohort)  # a pfl rank without a user falls out of step with the others
-    threads = cores if convolutional else 1  # only convolutions are large enough to gain from threads
+    threads = cores if values > 10**6 else 1  # only large models gain from threads
     layout = ", channels-last" if convolutional else ""
     ranks = {"workers": workers, "torchrun": True, "environment": KEEP_MEMORY}
     tuned = {"channels_last": convolutional, "environment": KEEP_MEMORY}
     torchrun = f"pfl, torchrun, processes={workers}"
     channels_last = Contender("pfl-torchrun-channels-last", "pfl", torchrun + layout, channels_last=True, **ranks)
-    return [
-        Contender("covey", "covey", "Covey"),
-        Contender("covey-1", "covey", "Covey, workers=1", workers=1),
+    frameworks = [
         Contender("pfl-torchrun", "pfl", torchrun, **ranks),
         *([channels_last] if convolutional else []),
         Contender("pfl", "pfl", f"pfl, one process, threads={threads}{layout}", threads=threads, **tuned),
         Contender("flower", "flower", f"Flower, Ray, actors={workers}{layout}", workers=workers, **tuned),
-        Contender("plain", "torch", f"plain PyTorch loop, threads={cores}", threads=cores),
+    ]
+    is_fedavg = method == "fedavg"
+    return [
+        *(
+            Contender(
+                "covey-other",
+                "covey",
+                f"Covey, {other}",
+                engine=other,
+            )
+            for other in engines[1:]
+        ),
+        Contender("covey", "covey", f"Covey, auto: {engines[0]}"),
+        *frameworks * is_fedavg,
+        Contender(
+            "plain",
+            "torch",
+            f"plain PyTorch loop, threads={cores}",
+            threads=cores,
+            environment=KEEP_MEMORY,
+        ),
+        Contender("floor", "floor", "floor", workers=cores, **tuned),
     ]
 
 
-NAMES = [contender.name for contender in lineup(cores=1, cohort=1, convolutional=True)]
+EVERYONE = lineup(cores=1, cohort=1, method="fedavg", engines=["stacked", "sequential"], convolutional=True, values=1)
+NAMES = [contender.name for contender in EVERYONE]

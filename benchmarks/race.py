@@ -1,33 +1,31 @@
 """Runs the contenders on one workload.
 
-Exporting and scoring get processes of their own. If this one loaded torch, it would share those pages with the
-contenders of its own environment, and so lower Covey's PSS but not the peers'.
+A shared machine's speed drifts from one minute to the next. So all stay alive and take turns, a few rounds at a time,
+and those that wait use no CPU.
 """
 
+import fcntl
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import zip_longest
 from pathlib import Path
 
 from benchmarks.job import Job
 from benchmarks.lineup import Contender, lineup
-from benchmarks.process import RunError, supervise
-
-
-@dataclass(frozen=True)
-class Trial:
-    first_round_seconds: float  # from the launch of the process
-    round_seconds: list[float]  # from round 2: the first is the warm-up
-    peak_bytes: int
+from benchmarks.process import RunError, Tree, run_module
 
 
 @dataclass
 class Entry:
     contender: Contender
-    trials: list[Trial] = field(default_factory=list)
-    accuracy: float | None = None
+    first_round_seconds: float = 0.0  # from the launch of the process
+    round_seconds: list[float] = field(default_factory=list)  # from round 2: the first is the warm-up
+    peak_bytes: int = 0  # between turns
+    scores: list[float] = field(default_factory=list)  # the test accuracy and loss
     failure: str | None = None
 
 
@@ -35,58 +33,52 @@ class Entry:
 class Race:
     workload: str
     rounds: int
-    repeats: int
     entries: list[Entry]
 
 
 def race(experiment: Path, rounds: int, cores: int, scratch: Path, options: Namespace) -> Race:
-    export = [sys.executable, "-m", "benchmarks.export", str(experiment), str(scratch), str(rounds)]
-    supervise(export, scratch / "export.log", options.timeout)
+    run_module(["benchmarks.export", experiment, scratch, rounds], scratch / "export.log", options.timeout)
     workload = json.loads((scratch / "workload.json").read_text())
-    contenders = lineup(cores=cores, cohort=len(workload["cohorts"][0]), convolutional=workload["kind"] == "cnn")
+    traits = {name: workload[name] for name in ("method", "engines", "convolutional", "values")}
+    contenders = lineup(cores=cores, cohort=len(workload["cohorts"][0]), **traits)
     entries = [Entry(contender) for contender in contenders if contender.name in options.only]
 
-    # Interleaved, so that the machine's drift falls on all alike.
-    for repeat in range(1, options.repeats + 1):
-        for entry in entries:
-            contender = entry.contender
-            if entry.failure or (contender.runs_once and entry.trials):
-                continue
-            print(f"{experiment.stem}, repeat {repeat} of {options.repeats}: {contender.name}", file=sys.stderr)
-            job = Job(
-                experiment=experiment,
-                exported=scratch,
-                out=scratch / f"{contender.name}.{repeat}",
-                rounds=rounds,
-                workers=contender.workers,
-                threads=contender.threads,
-                channels_last=contender.channels_last,
-            )
-            try:
-                entry.trials.append(_trial(contender, job, options))
-                if entry.accuracy is None:  # the repeats train the same model
-                    entry.accuracy = _accuracy(job, options.timeout)
-            except RunError as error:
-                entry.failure = str(error)
-    return Race(experiment.stem, rounds, options.repeats, entries)
+    def turns(entry: Entry) -> Iterator[None]:
+        settings = {name: getattr(entry.contender, name) for name in ("workers", "threads", "channels_last", "engine")}
+        job = Job(
+            experiment=experiment, exported=scratch, out=scratch / entry.contender.name, rounds=rounds, **settings
+        )
+        print(f"{experiment.stem}: {entry.contender.name}", file=sys.stderr)
+        try:
+            yield from _turns(entry, job, options)
+        except RunError as error:
+            entry.failure = str(error)
+
+    together = [entry for entry in entries if not entry.contender.polls]
+    for group in (together, *([entry] for entry in entries if entry.contender.polls)):
+        with ExitStack() as held:
+            for _ in zip_longest(*(held.enter_context(closing(turns(entry))) for entry in group)):
+                pass
+    return Race(experiment.stem, rounds, entries)
 
 
-def _trial(contender: Contender, job: Job, options: Namespace) -> Trial:
+def _turns(entry: Entry, job: Job, options: Namespace) -> Iterator[None]:
     job.out.mkdir()
-    log = job.out / "output.log"
-    python = str(options.peers) if contender.is_peer else sys.executable
-    finished = supervise(contender.command(python, job), log, options.timeout, contender.environment)
-    ends = json.loads(job.round_ends.read_text()) if job.round_ends.exists() else []
-    if len(ends) != job.rounds:
-        raise RunError(f"reported {len(ends)} of {job.rounds} rounds", log)
-    return Trial(
-        first_round_seconds=ends[0] - finished.launched,
-        round_seconds=[end - start for start, end in pairwise(ends)],
-        peak_bytes=finished.peak_bytes,
-    )
-
-
-def _accuracy(job: Job, timeout: float) -> float:
-    log = job.out / "score.log"
-    supervise([sys.executable, "-m", "benchmarks.score", str(job.exported), str(job.final_weights)], log, timeout)
-    return float(log.read_text().splitlines()[-1])
+    contender, log = entry.contender, job.out / "output.log"
+    command = contender.command(str(options.peers) if contender.is_peer else sys.executable, job)
+    with ExitStack() as held:
+        gates = {round: held.enter_context(job.gate(round).open("w")) for round in job.pauses}
+        for gate in gates.values():
+            fcntl.flock(gate, fcntl.LOCK_EX)
+        tree = held.enter_context(closing(Tree(command, log, options.timeout, contender.environment)))
+        for round, gate in gates.items():
+            tree.wait_until(job.reached(round).exists)
+            entry.peak_bytes = max(entry.peak_bytes, tree.memory())
+            yield
+            gate.close()
+        tree.wait()
+    timings = json.loads(job.timings.read_text())
+    entry.first_round_seconds, entry.round_seconds = timings["first_end"] - tree.launched, timings["seconds"]
+    if job.final_weights.exists():
+        run_module(["benchmarks.score", job.exported, job.final_weights], log, options.timeout)
+        entry.scores = [float(own) for own in log.read_text().splitlines()[-1].split()]

@@ -1,4 +1,4 @@
-"""Time a round of FedAvg in Covey and in its peers, on the same data, initial weights and cohorts."""
+"""Time a round in Covey and in its peers, on the same data, initial weights and cohorts."""
 
 import os
 import signal
@@ -8,29 +8,31 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.lineup import NAMES, lineup
+from benchmarks.lineup import EVERYONE, NAMES
 from benchmarks.machine import Machine, only_loopback
 from benchmarks.process import RunError
 from benchmarks.race import Race, race
 from benchmarks.report import as_json, as_markdown
 
-WORKLOADS = [Path(__file__).parent / "workloads" / f"{name}.toml" for name in ("dense", "uneven", "conv")]
+WORKLOADS = [
+    Path(__file__).parent / "workloads" / f"{name}.toml"
+    for name in ("dense", "uneven", "conv", "lstm", "resnet", "fetchsgd", "zeno-median")
+]
 MIN_ROUNDS = 4  # a warm-up, then enough for the median to pass over the last round, which Covey evaluates
 
 
 def parse_options() -> Namespace:
     parser = ArgumentParser(prog="python -m benchmarks.rounds", description=__doc__)
     add = parser.add_argument
-    add("experiments", nargs="*", type=Path, default=WORKLOADS, help="experiment files (default: the three workloads)")
+    add("experiments", nargs="*", type=Path, default=WORKLOADS, help="experiment files (default: all workloads)")
     add("--peers", type=Path, default=Path(".venv-peers/bin/python"), help="the peers' Python (default: %(default)s)")
-    add("--rounds", type=int, help="rounds per run (default: half of the file's, and at least 6)")
-    add("--repeats", type=int, default=3, help="runs of Covey and of pfl under torchrun (default: %(default)s)")
+    add("--rounds", type=int, help="rounds per run (default: the file's)")
     add("--only", type=lambda names: names.split(","), default=NAMES, help=f"some of {','.join(NAMES)}")
-    add("--timeout", type=float, default=600, help="seconds allowed for each run (default: %(default)s)")
+    add("--timeout", type=float, default=600, help="seconds allowed for each turn (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="also write every timing here")
     options = parser.parse_args()
 
-    chosen = [c for c in lineup(cores=1, cohort=1, convolutional=True) if c.name in options.only]
+    chosen = [c for c in EVERYONE if c.name in options.only]
     # Not resolved: a virtual environment's Python is a link that leads out of it.
     options.peers = options.peers.absolute() if any(c.is_peer for c in chosen) else None
     if unknown := [name for name in options.only if name not in NAMES]:
@@ -39,8 +41,8 @@ def parse_options() -> Namespace:
         parser.error(f"no experiment file at {missing[0]}")
     if options.rounds is not None and options.rounds < MIN_ROUNDS:
         parser.error(f"--rounds must be at least {MIN_ROUNDS}")
-    if options.repeats < 1 or options.timeout <= 0:
-        parser.error("--repeats and --timeout must be positive")
+    if options.timeout <= 0:
+        parser.error("--timeout must be positive")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"no folder at {options.json.parent}")
     if options.peers and not (options.peers.is_file() and os.access(options.peers, os.X_OK)):
@@ -51,7 +53,7 @@ def parse_options() -> Namespace:
 
 
 def default_rounds(experiment: Path) -> int:
-    return max(6, int(tomllib.loads(experiment.read_text()).get("rounds", 0)) // 2)
+    return max(MIN_ROUNDS, int(tomllib.loads(experiment.read_text()).get("rounds", 0)))
 
 
 def main() -> int:

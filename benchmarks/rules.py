@@ -6,6 +6,7 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 import covey
-from benchmarks.process import ROOT, supervise
+from benchmarks.process import ROOT, Tree
 from covey import aggregate
 from covey.kernels import extension
 from covey.runtime.threads import limited_threads
@@ -67,9 +68,10 @@ def large(options: Namespace, scratch: Path) -> Iterator[dict[str, Any]]:
         "--out",
         str(scratch / "run"),
     ]
-    finished = supervise([*command, "--memory", "2GB", "--device", "cpu"], scratch / "log", timeout=1800)
+    with closing(Tree([*command, "--memory", "2GB", "--device", "cpu"], scratch / "log", 1800, {})) as tree:
+        peak = tree.peak_until_the_end()
     history = covey.History(scratch / "run/metrics.jsonl")
-    yield {"peak_mb": round(finished.peak_bytes / 1e6), "round_seconds": [round(own["seconds"], 1) for own in history]}
+    yield {"peak_mb": round(peak / 1e6), "round_seconds": [round(own["seconds"], 1) for own in history]}
 
 
 def zeno(options: Namespace, scratch: Path) -> Iterator[dict[str, Any]]:

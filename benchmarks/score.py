@@ -1,20 +1,25 @@
-"""`python -m benchmarks.score FOLDER WEIGHTS` prints a contender's test accuracy."""
+"""`python -m benchmarks.score FOLDER WEIGHTS` prints a contender's test accuracy and loss."""
 
 import sys
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
-from benchmarks.workload import Workload, read_examples
+from benchmarks.workload import Workload, read_examples, read_model
 
 
 @torch.inference_mode()
-def accuracy(folder: Path, weights: Path) -> float:
-    model = Workload.read(folder).model(weights).eval()
-    inputs, targets = read_examples(folder / "test.safetensors")
-    predictions = torch.cat([model(batch).argmax(1) for batch in inputs.split(50)])
-    return int((predictions == targets).sum()) / len(targets)
+def score(folder: Path, weights: Path) -> tuple[float, float]:
+    workload, model = Workload.read(folder), read_model(folder).eval()
+    model.load_state_dict(load_file(weights))
+    right = loss = counted = 0.0
+    for inputs, targets in zip(*(own.split(50) for own in read_examples(folder / "test.safetensors")), strict=True):
+        scores, count = model(inputs), int((targets != workload.padding).sum())
+        right += int(((scores.argmax(1) == targets) & (targets != workload.padding)).sum())
+        loss, counted = loss + count * float(workload.loss(scores, targets)), counted + count
+    return right / counted, loss / counted
 
 
 if __name__ == "__main__":
-    print(accuracy(Path(sys.argv[1]), Path(sys.argv[2])))
+    print(*score(Path(sys.argv[1]), Path(sys.argv[2])))

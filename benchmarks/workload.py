@@ -1,14 +1,15 @@
 """An experiment in plain torch, as the peers read it: they never import Covey."""
 
 import json
+import pickle
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 Examples = tuple[Tensor, Tensor]
 
@@ -17,11 +18,17 @@ Examples = tuple[Tensor, Tensor]
 class Workload:
     """The settings. Clients are numbered by position, and their examples are stored in that order."""
 
-    kind: str
-    widths: list[int]  # of an MLP, from its inputs to its outputs
-    lr: float
-    batch_size: int
+    method: str  # fedavg, fetchsgd or median
+    engines: list[str]  # those that can run it, with the one that `auto` chooses first
+    convolutional: bool
+    values: int
+    padding: int  # the target that the loss leaves out
+    lr: float | None
+    batch_size: int | None
     epochs: int
+    server_rates: list[float]
+    compressor: dict[str, float]
+    attackers: list[int]
     sizes: list[int]
     cohorts: list[list[int]]
 
@@ -36,17 +43,20 @@ class Workload:
         inputs, targets = read_examples(folder / "train.safetensors")
         return list(zip(inputs.split(self.sizes), targets.split(self.sizes), strict=True))
 
-    def model(self, weights: Path) -> nn.Sequential:
-        model = nn.Sequential(*(_cnn() if self.kind == "cnn" else _mlp(self.widths)))
-        stored = load_file(weights)
-        names = [name for name, _ in model.named_parameters()]
-        model.load_state_dict({names[int(position)]: tensor for position, tensor in stored.items()})
-        return model
+    def loss(self, scores: Tensor, targets: Tensor) -> Tensor:
+        if scores.ndim == 3:  # torch would copy a sequence's scores to transpose them
+            scores, targets = scores.mT.flatten(0, 1), targets.flatten()
+        return cross_entropy(scores, targets, ignore_index=self.padding)
+
+
+def read_model(folder: Path, *, channels_last: bool = False) -> nn.Module:
+    """The very module that Covey trains, at its initial weights. Its classes were pickled with it."""
+    model = pickle.loads((folder / "model.pickle").read_bytes())
+    return model.to(memory_format=torch.channels_last) if channels_last else model
 
 
 def write_weights(model: nn.Module, path: Path) -> None:
-    """Store parameters by position, since each framework names them in its own way."""
-    save_file({str(position): p.detach().contiguous() for position, p in enumerate(model.parameters())}, path)
+    save_file({name: tensor.contiguous() for name, tensor in model.state_dict().items()}, path)
 
 
 def write_examples(batches: Iterable[Examples], path: Path) -> None:
@@ -57,17 +67,3 @@ def write_examples(batches: Iterable[Examples], path: Path) -> None:
 def read_examples(path: Path) -> Examples:
     stored = load_file(path)
     return stored["inputs"], stored["targets"]
-
-
-def _mlp(widths: list[int]) -> list[nn.Module]:
-    layers: list[nn.Module] = [nn.Flatten()]
-    for fan_in, fan_out in pairwise(widths):
-        layers += [nn.Linear(fan_in, fan_out), nn.ReLU()]
-    return layers[:-1]
-
-
-def _cnn() -> list[nn.Module]:
-    return [
-        *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(9216, 128), nn.ReLU(), nn.Linear(128, 10)),
-    ]

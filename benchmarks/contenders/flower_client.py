@@ -6,23 +6,19 @@ from pathlib import Path
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from torch import nn
-from torch.nn.functional import cross_entropy
 
-from benchmarks.workload import Examples, Workload
+from benchmarks.workload import Examples, Workload, read_model
 
 
 @cache
-def prepare(exported: Path, weights: Path, channels_last: bool) -> tuple[Workload, list[Examples], nn.Module]:
+def prepare(exported: Path, channels_last: bool) -> tuple[Workload, list[Examples], nn.Module]:
     torch.set_num_threads(1)
     workload = Workload.read(exported)
-    model = workload.model(weights)
-    if channels_last:
-        model.to(memory_format=torch.channels_last)
-    return workload, workload.clients(exported), model
+    return workload, workload.clients(exported), read_model(exported, channels_last=channels_last)
 
 
-def train(message: Message, context: Context, *, exported: Path, weights: Path, channels_last: bool) -> Message:
-    workload, clients, model = prepare(exported, weights, channels_last)
+def train(message: Message, context: Context, *, exported: Path, channels_last: bool) -> Message:
+    workload, clients, model = prepare(exported, channels_last)
     cohort = workload.cohorts[message.content["config"]["server-round"] - 1]
     inputs, targets = clients[cohort[context.node_config["partition-id"]]]
 
@@ -30,7 +26,7 @@ def train(message: Message, context: Context, *, exported: Path, weights: Path, 
     optimizer = torch.optim.SGD(model.parameters(), lr=workload.lr, fused=True)
     for _ in range(workload.epochs):
         for x, y in zip(inputs.split(workload.batch_size), targets.split(workload.batch_size), strict=True):
-            cross_entropy(model(x), y).backward()
+            workload.loss(model(x), y).backward()
             optimizer.step()
             optimizer.zero_grad()
 

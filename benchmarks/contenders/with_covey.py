@@ -8,7 +8,8 @@ from benchmarks.workload import write_weights
 def main(job: Job) -> None:
     experiment = covey.load(job.experiment).experiment
     clock = Clock(job)
-    for run in experiment.iterate(rounds=job.rounds, resources=covey.Resources(workers=job.workers), progress=False):
+    resources = covey.Resources(workers=job.workers)
+    for run in experiment.iterate(job.rounds, engine=job.engine, resources=resources, progress=False):
         clock.end_round()
         if run.round == job.rounds:
             write_weights(run.model, job.final_weights)

@@ -13,7 +13,7 @@ from flwr.simulation import run_simulation
 
 from benchmarks.contenders.flower_client import train
 from benchmarks.job import Clock, Job
-from benchmarks.workload import Workload, write_weights
+from benchmarks.workload import Workload, read_model, write_weights
 
 
 class TimedFedAvg(FedAvg):
@@ -41,12 +41,12 @@ def main(job: Job) -> None:
     nodes = len(workload.cohorts[0])
 
     client = ClientApp()
-    client.train()(partial(train, exported=job.exported, weights=job.initial_weights, channels_last=job.channels_last))
+    client.train()(partial(train, exported=job.exported, channels_last=job.channels_last))
     server = ServerApp()
 
     @server.main()
     def serve(grid: Grid, context: Context) -> None:
-        model = workload.model(job.initial_weights)
+        model = read_model(job.exported)
         clock = Clock(job)
         result = TimedFedAvg(nodes, clock).start(grid, ArrayRecord(model.state_dict()), num_rounds=job.rounds)
         model.load_state_dict(result.arrays.to_torch_state_dict())

@@ -18,15 +18,18 @@ from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 from pfl.stats import MappedVectorStatistics
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from benchmarks.job import Clock, Job
-from benchmarks.workload import Workload, write_weights
+from benchmarks.workload import Workload, read_model, write_weights
 
 
-class Classifier(nn.Sequential):
+class Classifier(nn.Module):
+    def __init__(self, network: nn.Module, workload: Workload) -> None:
+        super().__init__()
+        self.network, self.workload = network, workload
+
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(self(inputs), targets)
+        return self.workload.loss(self.network(inputs), targets)
 
     def metrics(self, inputs: Tensor, targets: Tensor) -> dict[str, float]:
         """pfl evaluates its users in the first round whatever the frequency; this makes that free."""
@@ -72,10 +75,7 @@ def main(job: Job) -> None:
     schedule = cycle(chain.from_iterable(workload.cohorts))  # endless, as the balancer samples ahead
     data = FederatedDataset(users.__getitem__, schedule.__next__, user_id_to_weight=costs(workload))
 
-    model = Classifier(*workload.model(job.initial_weights))
-    if job.channels_last:
-        model.to(memory_format=torch.channels_last)
-
+    model = Classifier(read_model(job.exported, channels_last=job.channels_last), workload)
     clock = Clock(job)
     FederatedAveraging().run(
         algorithm_params=NNAlgorithmParams(
@@ -98,7 +98,7 @@ def main(job: Job) -> None:
         send_metrics_to_platform=False,
     )
     if os.environ.get("RANK", "0") == "0":
-        write_weights(model, job.final_weights)
+        write_weights(model.network, job.final_weights)
         clock.write()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from covey.core import State
@@ -14,8 +15,19 @@ from covey.engine.worker import Broadcast
 
 
 def with_changes(state: State, before: Tensor, after: Tensor, round: int) -> State:
-    """For each value, the last round that changed it."""
-    return {"changed": torch.where(before != after, round, state.get("changed", 0)).int()}
+    """For each value, the last round that changed it; and for each round, the number of those values."""
+    changed = state["changed"].cpu().numpy().copy() if state else np.zeros(len(before), np.int32)
+    counts = _counts(state, round, len(before))
+    places = np.flatnonzero(before.cpu().numpy() != after.cpu().numpy())
+    counts -= np.bincount(changed[places], minlength=len(counts))
+    changed[places], counts[round] = round, len(places)
+    return {"changed": torch.from_numpy(changed), "counts": torch.from_numpy(counts)}
+
+
+def _counts(state: State, round: int, size: int) -> NDArray[np.int64]:
+    """With a place for each round up to this one."""
+    known = state["counts"].cpu().numpy() if state else np.array([size])
+    return np.concatenate([known, np.zeros(round + 1 - len(known), np.int64)])
 
 
 class Traffic:
@@ -40,11 +52,8 @@ class Traffic:
         last_seen = self._last_seen[positions := np.asarray(cohort, int)]
         self._last_seen[positions], self._known_rounds = round, round
 
-        by_round = (
-            np.bincount(state["changed"].cpu().numpy(), minlength=round + 1) if state else np.zeros(round + 1, int)
-        )
-        changed = by_round[::-1].cumsum()[::-1][np.maximum(last_seen, 1)]
         size, whole = self._channel.size, weights.trained.nbytes
+        changed = _counts(state, round, size)[::-1].cumsum()[::-1][np.maximum(last_seen, 1)]
         sparse = np.minimum(changed * (index_type(size).itemsize + weights.trained.itemsize), whole)
         return {
             "bytes_down": int(np.where(last_seen, sparse, whole).sum()) + len(cohort) * (sent - whole),

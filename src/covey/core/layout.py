@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from covey.core.memory import empty_vector
 from covey.errors import SettingsError, suggest
 
 
@@ -98,11 +99,13 @@ class Layout:
         return self._dtypes[role]
 
     def empty(self, role: Role, device: torch.device | str = "cpu") -> Tensor:
-        return torch.empty(self.size(role), dtype=self._dtypes[role], device=device)
+        return empty_vector(self.size(role), self._dtypes[role], device)
 
     def split(self, role: Role, vector: Tensor) -> list[Tensor]:
         """Views of a flat vector, in the shapes of the role's slots."""
-        pieces = zip(self[role], vector.split([slot.size for slot in self[role]]), strict=True)
+        if not self[role]:
+            return []
+        pieces = zip(self[role], vector.split_with_sizes([slot.size for slot in self[role]]), strict=True)
         return [
             piece.view(*slot.shape, 2) if slot.dtype.is_complex else piece.view(slot.shape) for slot, piece in pieces
         ]

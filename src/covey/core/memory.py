@@ -1,9 +1,25 @@
-"""Telling a lack of memory from other errors. torch reports it in several ways."""
+"""Getting memory, and telling a lack of it from other errors."""
 
+import numpy as np
 import torch
+from torch import Tensor
+
+_MAPPED_BYTES = 2**25
+"""From this size on, glibc maps each block afresh."""
+_ALIGNMENT = 64
+
+
+def empty_vector(length: int, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
+    """`torch.empty`. A large one comes from NumPy, which asks for huge pages and so spares nearly all page faults."""
+    size = length * dtype.itemsize
+    if size < _MAPPED_BYTES or str(device) != "cpu":
+        return torch.empty(length, dtype=dtype, device=device)
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    return torch.from_numpy(block[-block.ctypes.data % _ALIGNMENT :][:size]).view(dtype)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports it in several ways."""
     signs = ("can't allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

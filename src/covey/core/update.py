@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covey.core.memory import empty_vector
 from covey.core.tally import Tally
 from covey.core.tree import outline, to_device
 from covey.core.types import ClientId, Schema
@@ -18,6 +19,8 @@ DELTA = "delta"
 
 BUFFERS = "buffers"
 """The values of the averaged buffers. The server assigns them."""
+
+_LARGEST = torch.finfo(torch.float32).max
 
 EMPTY, NOT_FINITE = "no examples", "values not finite"
 
@@ -58,7 +61,7 @@ def schema_of(tensors: Mapping[str, Tensor]) -> Schema:
 def is_finite(vector: Tensor, scale: float = 1.0) -> bool:
     """Whether the squared norm of `scale * vector` fits float32. Larger values would overflow a second moment."""
     vector = vector.float()
-    return vector.dot(vector).item() * scale**2 <= torch.finfo(torch.float32).max
+    return not vector.numel() or vector.dot(vector).item() * scale**2 <= _LARGEST
 
 
 def as_update(vector: object, like: Tensor, maker: str) -> Tensor:
@@ -94,11 +97,15 @@ class Sum:
             if name in self.tensors:
                 self.tensors[name].add_(tensor, alpha=update.weight)
             else:
-                self.tensors[name] = tensor * update.weight
+                self.tensors[name] = torch.mul(tensor, update.weight, out=_like(tensor))
         self.weight += update.weight
 
     def mean(self) -> dict[str, Tensor]:
-        return {name: tensor / self.weight for name, tensor in self.tensors.items()}
+        return {name: torch.div(tensor, self.weight, out=_like(tensor)) for name, tensor in self.tensors.items()}
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return empty_vector(tensor.numel(), torch.result_type(tensor, 1.0), tensor.device).view(tensor.shape)
 
 
 def merged(updates: Iterable[Update]) -> list[Update]:

@@ -1,9 +1,9 @@
 """Which engine trains, and in what blocks. The choice reads shapes and a correctness probe, never a clock."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -29,6 +29,8 @@ _FREE_COPIES = 100_000
 """Past this many unfactored values per client, moving them costs more than stacking saves."""
 _FREE_ACTIVATIONS = 250_000
 """Past this many activations in a client's batch, its arithmetic dwarfs the overhead that stacking shares."""
+_LEAST_ROWS = 256
+"""With fewer in one pass, the arithmetic is less than what surrounds it."""
 _BLOCK_BYTES = 2**26
 """About the most that a block's updates may take, where each is formed."""
 
@@ -69,35 +71,57 @@ def plan_engine(
     with forked_globals(job.key.fold("probe")), torch.enable_grad():
         pair = probe_pair(job, objective)
         plain = Sequential(Replica(job.blueprint), objective, job.rule.in_round(1))
-        layouts = [*filter(None, [with_channels_last(job, plain, weights, pair[0]) if on_cpu else None]), plain]
-        found, channels_last, reason = None, len(layouts) > 1, "it was asked for"
+        turned = with_channels_last(job, plain, weights, pair[0]) if on_cpu else None
+        plan = EnginePlan(1, "it was asked for", channels_last=bool(turned))
         if engine == "auto" and (block or cohort) < 2:
-            reason = "each block has a single client"
+            plan = replace(plan, reason="each block has a single client")
         elif engine != "sequential":
-            try:
-                if job.privacy:
-                    raise Unstackable("under privacy, no client's rounding or random draws may depend on another's")
-                found, stacks_channels_last = _first_stackable(layouts, weights, pair, job.merges_early)
-            except Unstackable as obstacle:
-                if engine == "stacked":
-                    raise SettingsError(
-                        f"The stacked engine cannot run this: {obstacle}. Use engine 'auto' or 'sequential'."
-                    ) from None
-                reason = f"it cannot be stacked: {obstacle}"
-            else:
-                pays, reason = _pays(job, found) if on_cpu else (True, "on a GPU it saves a launch for each client")
-                if pays or engine == "stacked":
-                    channels_last, reason = stacks_channels_last, reason if pays else "it was asked for"
-                else:
-                    found = None
-        example_bytes = 0
-        with suppress(Exception):  # a training function may call the model in a way of its own
-            example_bytes = found.example_bytes if found else activation_bytes(plain, weights, pair[0])
-    # At least four blocks where the cohort allows, so that there is something to share out.
-    usual = min(25, max(2, math.ceil(cohort / 4))) if found else min(4, max(1, cohort // 8))
-    if not job.merges_early:
-        usual = min(usual, max(1, _BLOCK_BYTES // total_bytes(weights)))
-    return EnginePlan(block or usual, reason, found, channels_last, example_bytes)
+            plan = _stacked(job, plan, [turned, plain] if turned else [plain], weights, pair, engine, on_cpu)
+        if not plan.survey:
+            with suppress(Exception):  # a training function may call the model in a way of its own
+                plan = replace(plan, example_bytes=activation_bytes(plain, weights, pair[0]))
+    return replace(plan, block=block or _usual_block(job, weights, cohort, plan.survey))
+
+
+def _stacked(
+    job: Job,
+    otherwise: EnginePlan,
+    layouts: list[Sequential],
+    weights: Weights,
+    pair: list[Trainee],
+    engine: EngineName,
+    on_cpu: bool,
+) -> EnginePlan:
+    """The plan for stacking, or the other one with the reason."""
+    factorable = [slot.name for slot in job.blueprint.layout[Role.TRAINED] if len(slot.shape) <= 2]
+    if engine == "auto" and on_cpu and job.rule.schedule.steps != 1 and (why := _too_many_copies(job, factorable)):
+        return replace(otherwise, reason=why)  # without the probe, which takes seconds for a large model
+    try:
+        if job.privacy:
+            raise Unstackable("under privacy, no client's rounding or random draws may depend on another's")
+        found, channels_last = _first_stackable(layouts, weights, pair, job.merges_early)
+    except Unstackable as obstacle:
+        if engine == "stacked":
+            raise SettingsError(
+                f"The stacked engine cannot run this: {obstacle}. Use engine 'auto' or 'sequential'."
+            ) from None
+        return replace(otherwise, reason=f"it cannot be stacked: {obstacle}")
+    pays, reason = _pays(job, found) if on_cpu else (True, "on a GPU it saves a launch for each client")
+    if not pays and engine == "auto":
+        return replace(otherwise, reason=reason)
+    return EnginePlan(1, reason if pays else otherwise.reason, found, channels_last, found.example_bytes)
+
+
+def _usual_block(job: Job, weights: Weights, cohort: int, found: Survey | None) -> int:
+    """At least four blocks where the cohort allows, so that there is something to share out."""
+    block = min(25, max(2, math.ceil(cohort / 4))) if found else min(4, max(1, cohort // 8))
+    if found and found.one_pass:  # a block costs several passes over the model, however few rows it has
+        block = max(block, min(math.ceil(cohort / 2), _LEAST_ROWS // _usual_batch(job)))
+    return block if job.merges_early else min(block, max(1, _BLOCK_BYTES // total_bytes(weights)))
+
+
+def _usual_batch(job: Job) -> int:
+    return max(job.rule.schedule.lengths(int(np.median(job.population.sizes))), default=1)
 
 
 def _first_stackable(
@@ -114,14 +138,23 @@ def _pays(job: Job, found: Survey) -> tuple[bool, str]:
     """Whether stacking is the faster, and why."""
     if found.one_pass:
         return True, "the clients' gradients come from one backward pass per block"
-    trained = job.blueprint.layout[Role.TRAINED]
-    factored = [slot for slot in trained if slot.name in found.factored]
-    saved = sum(slot.size for slot in factored)
-    copied = sum(slot.size for slot in trained) - saved
-    typical = int(np.median(job.population.sizes))
-    activations = found.example_bytes * max(job.rule.schedule.lengths(typical), default=0) // 4
-    if copied > _FREE_COPIES + saved:
-        return False, f"stacking would be slower, with {copied:,} values per client that cannot be factored"
-    if activations > _FREE_ACTIVATIONS + 2 * saved:
+    if why := _too_many_copies(job, found.factored):
+        return False, why
+    saved, copied = _values(job, found.factored)
+    if found.example_bytes * _usual_batch(job) // 4 > _FREE_ACTIVATIONS + 2 * saved:
         return False, "stacking would be slower, as one client's batch already keeps a core busy"
     return True, f"it matched sequential in the probe; {saved:,} of {saved + copied:,} values are factored"
+
+
+def _too_many_copies(job: Job, factored: Collection[str]) -> str | None:
+    saved, copied = _values(job, factored)
+    if copied > _FREE_COPIES + saved:
+        return f"stacking would be slower, with {copied:,} values per client that cannot be factored"
+    return None
+
+
+def _values(job: Job, factored: Collection[str]) -> tuple[int, int]:
+    """Those that are factored, and the others."""
+    layout = job.blueprint.layout
+    saved = sum(slot.size for slot in layout[Role.TRAINED] if slot.name in factored)
+    return saved, layout.size(Role.TRAINED) - saved

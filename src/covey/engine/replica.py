@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from covey.core import Role, Slot, State, Weights
+from covey.core.layout import as_real
 from covey.engine.blueprint import Blueprint
+from covey.engine.channels_last import use_channels_last
 from covey.engine.device import CPU, enable_autocast, place
 
 
@@ -25,9 +27,7 @@ class Replica:
         if device != CPU:
             place(self.module, self.layout, device)
         if channels_last:
-            for layer in self.module.modules():
-                if isinstance(layer, nn.Conv2d):
-                    layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            use_channels_last(self.module)
         self.owners = {slot: slot.owners(self.module) for slot in self.layout.slots}
         self.tensors = {slot: slot.of(self.module) for slot in self.layout.slots}
         trainable = self.layout[Role.TRAINED] + self.layout[Role.LOCAL]
@@ -63,6 +63,15 @@ class Replica:
 
     def read(self, role: Role) -> Tensor:
         return self.flatten(role, (getattr(*self.owners[slot][0]) for slot in self.layout[role]))
+
+    @torch.no_grad()
+    def change_since(self, start: Tensor) -> Tensor:
+        """`start - read(Role.TRAINED)`, in one pass."""
+        layout, delta = self.layout, self.layout.empty(Role.TRAINED, self.device)
+        pieces = zip(layout[Role.TRAINED], *(layout.split(Role.TRAINED, own) for own in (start, delta)), strict=True)
+        for slot, before, change in pieces:
+            torch.sub(before, as_real(getattr(*self.owners[slot][0]).to_dense()), out=change)
+        return delta
 
     def flatten(self, role: Role, tensors: Iterable[Tensor | None]) -> Tensor:
         return self.layout.flatten(role, tensors, self.device)
@@ -140,6 +149,8 @@ class _Attributes:
 
     def changed(self) -> str | None:
         for prefix, container, saved in self._containers:
+            if not container and not saved:  # most are torch's tables of hooks
+                continue
             if isinstance(container, dict):
                 for name in container.keys() | saved.keys():
                     if name not in container or name not in saved or container[name] is not saved[name]:

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-import torch
-
 from covey.core import BUFFERS, DELTA, ClientContext, ClientRule, Role, State, Update, Weights
 from covey.core.references import name_of
 from covey.core.tally import Tally
@@ -61,8 +59,7 @@ class Sequential:
             outcome = self.rule.train(replica.module, trainee.batches(), context)
         with stage("encoding"):
             if outcome.gradient is None:
-                end = replica.read(Role.TRAINED)
-                delta = torch.sub(start, end, out=end)
+                delta = replica.change_since(start)
             else:
                 delta = replica.flatten(Role.TRAINED, outcome.gradient[: len(layout[Role.TRAINED])])
             tensors = {**outcome.extras, DELTA: delta, BUFFERS: replica.read(Role.AVERAGED)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from torch import Tensor
 
@@ -25,7 +26,9 @@ class Upload:
     def of(self, updates: Iterable[Update], weights: Weights) -> list[Update]:
         updates = (self._finished(update, weights.trained) if update.tensors else update for update in updates)
         if self.job.merge and len(self.earlier) > 1:  # so a linear codec runs once for the block
-            return list(map(self._encoded, merged(updates)))
+            first = next(updates)
+            is_merged = len(first.clients) == len(self.earlier)
+            return list(map(self._encoded, [first] if is_merged else merged(chain([first], updates))))
         # A rule breaks ties by order, which must not depend on the engine.
         places = {client: place for place, client in enumerate(self.earlier)}
         return sorted(map(self._encoded, updates), key=lambda update: places[update.clients[0]])

@@ -9,8 +9,7 @@ _LEAST_MULTIPLICATIONS = 2**22
 
 def project(rows: Tensor, matrix: Tensor) -> Tensor:
     """`rows @ matrix` for shapes (..., k) and (k, n), where the number of rows varies from call to call."""
-    count = rows.shape[:-1].numel()
-    if not _suits_onednn(rows, count * matrix.numel()):
+    if not _HAS_AVX512 or not _suits_onednn(rows, (count := rows.shape[:-1].numel()) * matrix.numel()):
         return rows @ matrix
     return _onednn(_padded(rows.reshape(count, -1)), matrix)[:count].view(*rows.shape[:-1], -1)
 

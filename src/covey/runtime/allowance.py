@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import psutil
+
 from covey.errors import CoveyError, RunError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KERNEL_BYTES = 2**19
-_TIDYING_SECONDS = 10
+_TIDYING_SECONDS = 5
+_LEAST_GROWTH = 2**25
 
 
 @dataclass(frozen=True)
@@ -43,15 +46,21 @@ def release_freed() -> None:
 
 
 class Tidying:
-    """Releases them seldom enough that faulting them in again costs little."""
+    """Releases them only when the process has grown, since a steady one would just fault them in again."""
 
     def __init__(self) -> None:
-        self._last = time.monotonic()
+        self._due = time.monotonic() + _TIDYING_SECONDS
+        self._limit: int | None = None
 
     def __call__(self) -> None:
-        if time.monotonic() - self._last > _TIDYING_SECONDS:
+        if (now := time.monotonic()) < self._due:
+            return
+        self._due, resident = now + _TIDYING_SECONDS, psutil.Process().memory_info().rss
+        if self._limit is None:  # what the work needs shows once it has been done again
+            self._limit = resident + _LEAST_GROWTH
+        elif resident > self._limit:
             release_freed()
-            self._last = time.monotonic()
+            self._limit = None
 
 
 def portable(error: Exception) -> CoveyError:

@@ -1,5 +1,6 @@
 """The life of a pool's worker process."""
 
+import gc
 import multiprocessing
 import operator
 import os
@@ -50,6 +51,7 @@ def main(pipe: Connection, parent: int, descriptors: list[int], allowance: Allow
                         continue
                     if kind == "setup":
                         work, result = setup_box.view(letter).follow(device), None
+                        gc.freeze()  # or each full collection would walk through all of torch
                     else:
                         result = work(shared, own_box.get(letter))
                     reply = Message("result", own_box.put(pack(result)))

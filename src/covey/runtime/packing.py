@@ -15,6 +15,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from covey.core.memory import empty_vector
 from covey.core.tree import raw_bytes
 from covey.errors import SettingsError
 from covey.runtime.executor import Setup, Work
@@ -37,7 +38,7 @@ def unpack(pickled: bytes, buffers: Iterable[Any]) -> Any:
 
 def aligned(length: int) -> memoryview:
     """Room for a received array, aligned as torch aligns, since alignment can change a sum's bits."""
-    return torch.empty(length, dtype=torch.uint8).numpy().data
+    return empty_vector(length, torch.uint8).numpy().data
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,7 @@ class _Planner:
         memory = self._memory(workers)
         spare, on_gpu = max(0, budget - memory), self.server_device != "cpu"
         room = (self.machine.gpus[self.server_device] - self._on_gpu(0, workers) if on_gpu else spare) // 2
-        spilled = self.needs.matrices * (self.needs.matrices > room)
+        spilled = self.needs.matrices if self.needs.matrices > room else 0
         return ResourcePlan(
             devices=tuple(self.devices[index % len(self.devices)] for index in range(workers)),
             server_device=self.server_device,
@@ -140,7 +140,7 @@ class _Planner:
             ray=self.asked.ray,
             cores=self.machine.cores,
             budget=budget,
-            memory=memory + (self.needs.matrices - spilled) * (not on_gpu),
+            memory=memory if on_gpu else memory + self.needs.matrices - spilled,
             state_bytes=spare // 4 if self.asked.memory else min(spare // 4, _USUAL_STATE_BYTES),
             cache_bytes=_MOST_CACHE_BYTES if self.is_remote else min(spare // 4 // workers, _MOST_CACHE_BYTES),
             matrix_bytes=room,

@@ -66,7 +66,9 @@ class Watchdog:
 
     def review(self, round: int, readings: Mapping[str, float]) -> None:
         self._seen += 1
-        for name, trend in list(self._trends.items()) if self._seen > _WARM_UP else ():
+        if self._seen <= _WARM_UP:
+            return
+        for name, trend in list(self._trends.items()):
             if message := trend.rise(round, readings[name]):
                 logger.warning("%s", message)
                 del self._trends[name]

@@ -3,6 +3,7 @@
 These calls are private to torch. Should they change, the probe fails and the run goes on with `sequential`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from covey.core.tree import map_leaves
 def for_each_client(function: Callable[..., Any], clients: int, randomness: str, *trees: Any) -> Any:
     """`torch.vmap(function)(*trees)`, where every tensor has the clients on its first axis."""
     functorch = torch._C._functorch
-    torch._functorch.vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
+    _load_decompositions()
     level = functorch._vmap_increment_nesting(clients, randomness)
     try:
         result = function(*map_leaves(lambda leaf: functorch._add_batch_dim(leaf, 0, level), trees))
@@ -23,6 +24,11 @@ def for_each_client(function: Callable[..., Any], clients: int, randomness: str,
     finally:
         functorch._vmap_decrement_nesting()
     return map_leaves(lambda leaf: leaf.clients_first(clients), found)
+
+
+@functools.cache
+def _load_decompositions() -> None:
+    torch._functorch.vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
 
 
 def across_clients(function: Callable[..., Tensor], clients: int, *tensors: Tensor | None) -> Tensor:

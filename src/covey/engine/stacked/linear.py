@@ -28,10 +28,10 @@ class Bias:
         self._own = shared.repeat(clients, 1, 1)
 
     def add_to(self, outputs: Tensor) -> None:
-        outputs.add_(self._own[: outputs.shape[0]])
+        outputs.add_(_first(self._own, outputs.shape[0]))
 
     def step(self, gradients: Tensor) -> None:
-        self._own[: gradients.shape[0]].sub_(gradients.sum(1, keepdim=True), alpha=self._lr)
+        _first(self._own, gradients.shape[0]).sub_(gradients.sum(1, keepdim=True), alpha=self._lr)
 
     def delta(self, client: int) -> Tensor:
         return self._shared - self._own[client, 0]
@@ -42,7 +42,8 @@ class Bias:
 
 class Weight:
     def __init__(self, shared: Tensor, clients: int, lr: float, steps: int) -> None:
-        self._shared, self._lr, self._steps = shared, lr, steps
+        self._shared, self._transposed, self._lr, self._steps = shared, shared.T, lr, steps
+        self._most_rows = most_rows(shared.shape)
         self._inputs = shared.new_empty(clients, 0, shared.shape[1])
         self._gradients = shared.new_empty(clients, 0, shared.shape[0])
         self._rows = [0] * clients
@@ -51,30 +52,30 @@ class Weight:
 
     def forward(self, inputs: Tensor) -> Tensor:
         clients, rows = inputs.shape[0], self._rows[0]
-        if rows > most_rows(self._shared.shape):
+        if rows > self._most_rows:
             seen, gradients = self._inputs[:clients, :rows], self._gradients[:clients, :rows]
             self._matrices = torch.baddbmm(self._shared, gradients.mT, seen, alpha=-self._lr)
             self._rows[:clients] = [0] * clients
         if self._matrices.shape[0]:
-            return torch.bmm(inputs, self._matrices[:clients].mT)
-        return self._factored(inputs, self._shared.T, self._inputs, self._gradients)
+            return torch.bmm(inputs, _first(self._matrices, clients).mT)
+        return self._factored(inputs, self._transposed, self._inputs, self._gradients)
 
     def backward(self, gradients: Tensor) -> Tensor:
         if self._matrices.shape[0]:
-            return torch.bmm(gradients, self._matrices[: gradients.shape[0]])
+            return torch.bmm(gradients, _first(self._matrices, gradients.shape[0]))
         return self._factored(gradients, self._shared, self._gradients, self._inputs)
 
     def step(self, inputs: Tensor, gradients: Tensor) -> None:
         clients, width, _ = inputs.shape
         if self._matrices.shape[0]:
-            self._matrices[:clients].baddbmm_(gradients.mT, inputs, alpha=-self._lr)
+            _first(self._matrices, clients).baddbmm_(gradients.mT, inputs, alpha=-self._lr)
             return
         start, end = self._rows[0], self._rows[0] + width
         if end > self._inputs.shape[1]:
-            capacity = max(min(width * self._steps, most_rows(self._shared.shape) + width), start + end)
+            capacity = max(min(width * self._steps, self._most_rows + width), start + end)
             self._inputs, self._gradients = (_grown(old, start, capacity) for old in (self._inputs, self._gradients))
-        self._inputs[:clients, start:end] = inputs
-        self._gradients[:clients, start:end] = gradients
+        _rows(self._inputs, clients, start, end).copy_(inputs)
+        _rows(self._gradients, clients, start, end).copy_(gradients)
         self._rows[:clients] = [end] * clients
 
     def delta(self, client: int) -> Tensor:
@@ -105,8 +106,20 @@ class Weight:
         clients, rows = vectors.shape[0], self._rows[0]
         product = project(vectors, shared).detach()  # not a view, which the model could not change in place
         if rows:
-            product.baddbmm_(torch.bmm(vectors, near[:clients, :rows].mT), far[:clients, :rows], alpha=-self._lr)
+            overlaps = torch.bmm(vectors, _rows(near, clients, 0, rows).mT)
+            product.baddbmm_(overlaps, _rows(far, clients, 0, rows), alpha=-self._lr)
         return product
+
+
+def _first(stacked: Tensor, clients: int) -> Tensor:
+    """`stacked[:clients]`. A step takes dozens of views, and indexing costs as much as a small layer's arithmetic."""
+    return stacked if stacked.shape[0] == clients else stacked[:clients]
+
+
+def _rows(factor: Tensor, clients: int, start: int, end: int) -> Tensor:
+    """`factor[:clients, start:end]`, in one view."""
+    width = factor.shape[2]
+    return factor.as_strided((clients, end - start, width), factor.stride(), start * width)
 
 
 def _grown(factor: Tensor, kept: int, capacity: int) -> Tensor:

@@ -29,8 +29,9 @@ class Losses(NamedTuple):
     ) -> Sequence[Tensor | None]:
         """The gradients of the sum of the clients' losses, each times its scale."""
         factors = self.factors if scales is None else self.factors * scales[self.owners]
-        incoming = torch.from_numpy(factors.reshape(self.terms.shape)).to(self.terms)
-        return torch.autograd.grad(self.terms, tensors, incoming, allow_unused=True)
+        # Passed as incoming gradients, the factors would make torch import SymPy, which takes half a second.
+        total = self.terms.flatten().dot(torch.from_numpy(factors).to(self.terms))
+        return torch.autograd.grad(total, tensors, allow_unused=True)
 
 
 def separate_losses(objective: Objective, outputs: Sequence[Any], step: Step) -> Losses:
@@ -60,7 +61,7 @@ def _cross_entropies(output: Tensor, step: Step) -> Losses:
         mask = torch.from_numpy(is_padding.reshape(-1, *[1] * (targets.ndim - 1)))
         targets = targets.masked_fill(mask.to(targets.device), IGNORED)
     counted = targets.numpy(force=True).ravel() != IGNORED
-    owners = np.arange(len(step.widths)).repeat(step.widths).repeat(len(counted) // len(targets))
+    owners = np.arange(len(step.widths)).repeat(np.multiply(step.widths, len(counted) // targets.shape[0]))
     counts = np.bincount(owners, counted)
     factors = 1 / np.where(counts, counts, np.nan)  # the mean of nothing is NaN, as in torch, and has no gradient
     return Losses(F.cross_entropy(output, targets, reduction="none"), owners, factors[owners])

@@ -36,8 +36,8 @@ def one_pass(bench: Bench, weights: Weights, trainees: Sequence[Trainee]) -> Upd
         output = objective.forward(replica.module, step.inputs)
     if watch.objects or (torch_draws().equal(draws) and not _same_alone(bench, last, output)):
         raise Unstackable("its forward pass depends on the values of the whole batch")
-    now = replica.read(Role.TRAINED), replica.read(Role.AVERAGED)
-    if replica.changed_attribute() or not all(map(torch.equal, now, weights)):
+    has_moved = any(replica.change_since(weights.trained).aminmax())  # several times as fast as comparing
+    if has_moved or not replica.read(Role.AVERAGED).equal(weights.buffers) or replica.changed_attribute():
         raise Unstackable("its forward pass changes the model")
     losses = joined_losses(objective, output, step)
     if _has_own_backward(losses.terms):
