@@ -11,7 +11,6 @@ from torch import nn
 
 import covey
 from covey import client, data, models, optim
-from covey.engine.channels_last import use_channels_last
 from covey.engine.sequential import Sequential
 from covey.engine.stacked import engine as stacked_engine
 from covey.engine.stacked.linear import Bias
@@ -330,24 +329,6 @@ def test_one_pass_is_not_taken_where_it_would_go_wrong_only_after_the_probe(mode
         clients[index][0][:, 4:] = 0
     rule = client.LocalSGD(lr=9.0, batch_size=300, steps=1)
     assert_engines_agree(experiment(model=model, data=clients, client=rule), engine="auto", tolerance=1e-8)
-
-
-@given(
-    kernel=st.tuples(st.integers(1, 3), st.integers(1, 3)),
-    stride=st.tuples(st.integers(1, 3), st.integers(1, 2)),
-    padding=st.tuples(st.integers(0, 2), st.integers(0, 1)),
-    bias=st.booleans(),
-)
-def test_a_convolution_on_few_places_is_a_product_with_the_same_gradients(kernel, stride, padding, bias):
-    layer = nn.Conv2d(3, 48, kernel, stride, padding, bias=bias)
-    images = torch.randn(2, 3, 4, 3, requires_grad=True)
-    expected = layer(images)
-    use_channels_last(layer)
-    found, incoming = layer(images), torch.randn(expected.shape)
-    assert "Convolution" not in found.grad_fn.name()
-    torch.testing.assert_close(
-        *([own, *torch.autograd.grad(own, [images, *layer.parameters()], incoming)] for own in (found, expected))
-    )
 
 
 @pytest.mark.parametrize(

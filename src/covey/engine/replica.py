@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from covey.core import Role, Slot, State, Weights
 from covey.core.layout import as_real
 from covey.engine.blueprint import Blueprint
-from covey.engine.channels_last import use_channels_last
+from covey.engine.convolutions import speed_up
 from covey.engine.device import CPU, enable_autocast, place
 
 
@@ -27,7 +27,7 @@ class Replica:
         if device != CPU:
             place(self.module, self.layout, device)
         if channels_last:
-            use_channels_last(self.module)
+            speed_up(self.module)
         self.owners = {slot: slot.owners(self.module) for slot in self.layout.slots}
         self.tensors = {slot: slot.of(self.module) for slot in self.layout.slots}
         trainable = self.layout[Role.TRAINED] + self.layout[Role.LOCAL]

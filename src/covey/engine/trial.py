@@ -32,7 +32,7 @@ def probe_pair(job: Job, objective: Objective) -> list[Trainee]:
     width = min(schedule.batch_size or _WIDTH, _WIDTH, data.size(candidates[:2][-1]))
     # A lone example takes other paths, through torch too. It is tried only if some client will have one.
     has_lone_example = schedule.batch_size and (data.sizes % schedule.batch_size == 1).any()
-    lengths = [width] if schedule.steps == 1 else [width, width, *[1] * bool(has_lone_example)]
+    lengths = [width] if schedule.steps == 1 else [width, width, 1] if has_lone_example else [width, width]
 
     def trainee(turn: int, client: ClientId) -> Trainee:
         draws = (
@@ -91,6 +91,9 @@ def with_channels_last(job: Job, plain: Sequential, weights: Weights, trainee: T
     if job.rule.descent is None or not any(isinstance(layer, nn.Conv2d) for layer in plain.replica.module.modules()):
         return None
     candidate = replace(plain, replica=Replica(job.blueprint, channels_last=True))
+    # One step, since in a deep network a second would swell the rounding to several per cent.
+    first = next(iter(trainee.batches()))
+    trainee = replace(trainee, lengths=trainee.lengths[:1], batches=lambda: cloned([first]))
 
     def results(engine: Sequential) -> list[Tensor]:
         trainee.key.fold("globals").seed_globals()
@@ -98,10 +101,10 @@ def with_channels_last(job: Job, plain: Sequential, weights: Weights, trainee: T
         delta = engine.train(trainee, weights)[0].tensors[DELTA]
         is_comparable = torch.get_rng_state().equal(before)  # dropout's masks follow the layout
         engine.replica.reset(weights)
-        doubled = map_leaves(lambda leaf: torch.cat([leaf, leaf]), next(iter(trainee.batches()))[0])
+        doubled = map_leaves(lambda leaf: torch.cat([leaf, leaf]), first[0])
         with torch.no_grad():
             outputs = leaves(engine.objective.forward(engine.replica.module.eval(), doubled))
-        return [*outputs, *[delta] * is_comparable]
+        return [*outputs, delta] if is_comparable else list(outputs)
 
     try:
         with warnings.catch_warnings(action="ignore"):

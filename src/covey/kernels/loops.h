@@ -35,3 +35,4 @@ INLINE void add_middle(const Lanes *sorted, Py_ssize_t rows, Py_ssize_t kept, fl
 PyObject *column_means(PyObject *module, PyObject *arguments);
 PyObject *sketch(PyObject *module, PyObject *arguments);
 PyObject *estimate(PyObject *module, PyObject *arguments);
+PyObject *tile(PyObject *module, PyObject *arguments);

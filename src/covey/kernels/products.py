@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 _LEAST_MULTIPLICATIONS = 2**22
 
 
 def project(rows: Tensor, matrix: Tensor) -> Tensor:
     """`rows @ matrix` for shapes (..., k) and (k, n), where the number of rows varies from call to call."""
-    if not _HAS_AVX512 or not _suits_onednn(rows, (count := rows.shape[:-1].numel()) * matrix.numel()):
+    if not HAS_AVX512 or not _suits_onednn(rows, (count := rows.shape[:-1].numel()) * matrix.numel()):
         return rows @ matrix
     return _onednn(_padded(rows.reshape(count, -1)), matrix)[:count].view(*rows.shape[:-1], -1)
 
@@ -24,7 +24,7 @@ def outer_sum(left: Tensor, right: Tensor) -> Tensor:
 def _suits_onednn(tensor: Tensor, multiplications: int) -> bool:
     return (
         multiplications >= _LEAST_MULTIPLICATIONS
-        and _HAS_AVX512
+        and HAS_AVX512
         and tensor.is_cpu
         and tensor.dtype is torch.float32
         and bool(torch.backends.mkldnn.enabled)

@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from covey.engine.convolutions import conv2d
+
 
 def convolve(images: Tensor, weights: Tensor, biases: Tensor | None, options: tuple[Any, ...], named: Any) -> Tensor:
     """`F.conv2d` for each client. Every tensor has the clients on its first axis."""
     each = zip(_each(images), _each(weights), [None] * len(images) if biases is None else biases.unbind(), strict=True)
-    outputs = [F.conv2d(*own, *options, **named).permute(0, 2, 3, 1) for own in each]
+    outputs = [conv2d(*own, *options, **named).permute(0, 2, 3, 1) for own in each]
     return torch.stack(outputs).permute(0, 1, 4, 2, 3)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from covey.core import BUFFERS, DELTA, ClientRule, Key, Layout, Role, Update, Weights
 from covey.core.tree import count_rows, leaves, map_leaves, take_rows
 from covey.core.update import fault, merged
+from covey.engine.convolutions import as_torch_does
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.engine import STACK_BYTES, Survey, reason, train_stack
 from covey.engine.stacked.interception import Unstackable
@@ -33,7 +34,7 @@ def survey(reference: Sequential, weights: Weights, pair: Sequence[Trainee], mer
     bench = Bench(reference.replica, reference.objective, reference.rule.descent)
     weights = _disturbed(weights, reference.replica.layout)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), as_torch_does():
             return _survey(bench, reference, weights, pair, merge)
     except Exception as error:
         raise Unstackable(reason(error)) from error

@@ -21,6 +21,7 @@ from covey.engine.stacked.interception import Unstackable
 from covey.engine.stacked.losses import joined_losses
 from covey.engine.stacked.stack import Bench
 from covey.engine.trainee import Trainee
+from covey.kernels.winograd import Tile
 
 _READS = {"__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "_pack_padded_sequence"}
 _OBJECTIONABLE = {*_READS, "register_hook"}
@@ -81,7 +82,7 @@ def _has_own_backward(loss: Tensor) -> bool:
     seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:
-            if isinstance(node, BackwardCFunction):
+            if isinstance(node, BackwardCFunction) and not isinstance(node, Tile._backward_cls):
                 return True
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]

@@ -1,0 +1,71 @@
+"""Convolutions as a CPU is fastest at them: channels-last, and by the method that suits their shapes."""
+
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from covey.kernels import winograd
+
+_FEW_PLACES = 128
+_as_torch_does = ContextVar("as_torch_does", default=False)
+
+
+def speed_up(module: nn.Module) -> None:
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if type(layer) is nn.Conv2d and layer.padding_mode == "zeros":
+            layer._conv_forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
+
+
+@contextmanager
+def as_torch_does() -> Iterator[None]:
+    """For comparing batches of different sizes. Another method's rounding would tip some ReLU, and its gradient."""
+    token = _as_torch_does.set(True)
+    try:
+        yield
+    finally:
+        _as_torch_does.reset(token)
+
+
+def _forward(layer: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    is_stacked = not isinstance(weight, nn.Parameter)  # that engine takes the clients apart, and then calls `conv2d`
+    function: Any = F.conv2d if is_stacked else conv2d
+    return function(images, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)  # type: ignore[no-any-return]
+
+
+def conv2d(
+    images: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`F.conv2d`."""
+    is_paired = all(isinstance(own, tuple) and len(own) == 2 for own in (stride, padding))
+    is_dense = groups == 1 and dilation == (1, 1) and images.ndim == 4 and images.shape[1] == weight.shape[1]
+    if is_paired and is_dense and not _as_torch_does.get():
+        if stride == (1, 1) and winograd.pays(images, weight, padding):
+            return winograd.convolve(images, weight, bias, padding)
+        if images[:, 0].numel() / math.prod(stride) <= min(_FEW_PLACES, weight.shape[0] / 2):
+            return _as_product(images, weight, bias, stride, padding)
+    return F.conv2d(images, weight, bias, stride, padding, dilation, groups)
+
+
+def _as_product(images: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> Tensor:
+    """On few places, as deep in a network, oneDNN spends its time reordering the weights. One product needs none."""
+    above, beside = padding
+    patches = F.pad(images.permute(0, 2, 3, 1), (0, 0, beside, beside, above, above))
+    for axis, (size, step) in enumerate(zip(weight.shape[2:], stride, strict=True), 1):
+        patches = patches.unfold(axis, size, step)
+    rows, matrix = patches.permute(0, 1, 2, 4, 5, 3).flatten(3), weight.permute(0, 2, 3, 1).flatten(1)
+    return F.linear(rows, matrix, bias).permute(0, 3, 1, 2)
