@@ -83,3 +83,14 @@ def test_every_engine_uses_it_and_trains_as_plain_torch_does(engine, batch_size,
     assert_same_weights(result.model, naive_fedavg(trial.initial_model(), clients, 2, batch_size=batch_size))
     assert calls
     assert not warned()
+
+
+@given(groups=st.integers(1, 4), width=st.integers(1, 3), size=pairs(2, 5), offset=st.sampled_from([0, 30]))
+def test_group_norm_of_narrow_groups(groups, width, size, offset):
+    layer, images = nn.GroupNorm(groups, groups * width), (offset + torch.randn(2, groups * width, *size))
+    tensors = [own.requires_grad_() for own in (images, *map(nn.init.normal_, layer.parameters()))]
+    expected = with_gradients(F.group_norm(images.double(), groups, *(own.double() for own in tensors[1:])), tensors)
+    speed_up(layer)
+    found = with_gradients(layer(images), tensors)
+    assert "GroupNorm" not in found[0].grad_fn.name()
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, check_dtype=False)

@@ -18,6 +18,12 @@ def empty_vector(length: int, dtype: torch.dtype, device: torch.device | str = "
     return torch.from_numpy(block[-block.ctypes.data % _ALIGNMENT :][:size]).view(dtype)
 
 
+def room_for(tensor: Tensor) -> Tensor | None:
+    """For `out=` of arithmetic on a tensor, if it is large enough for that to matter."""
+    is_large = tensor.nbytes >= _MAPPED_BYTES and tensor.is_floating_point() and tensor.ndim == 1
+    return empty_vector(len(tensor), tensor.dtype, tensor.device) if is_large else None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch reports it in several ways."""
     signs = ("can't allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core.memory import empty_vector
+from covey.core.memory import room_for
 from covey.core.tally import Tally
 from covey.core.tree import outline, to_device
 from covey.core.types import ClientId, Schema
@@ -97,15 +97,11 @@ class Sum:
             if name in self.tensors:
                 self.tensors[name].add_(tensor, alpha=update.weight)
             else:
-                self.tensors[name] = torch.mul(tensor, update.weight, out=_like(tensor))
+                self.tensors[name] = torch.mul(tensor, update.weight, out=room_for(tensor))
         self.weight += update.weight
 
     def mean(self) -> dict[str, Tensor]:
-        return {name: torch.div(tensor, self.weight, out=_like(tensor)) for name, tensor in self.tensors.items()}
-
-
-def _like(tensor: Tensor) -> Tensor:
-    return empty_vector(tensor.numel(), torch.result_type(tensor, 1.0), tensor.device).view(tensor.shape)
+        return {name: torch.div(tensor, self.weight, out=room_for(tensor)) for name, tensor in self.tensors.items()}
 
 
 def merged(updates: Iterable[Update]) -> list[Update]:

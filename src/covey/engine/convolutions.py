@@ -23,6 +23,8 @@ def speed_up(module: nn.Module) -> None:
             layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if type(layer) is nn.Conv2d and layer.padding_mode == "zeros":
             layer._conv_forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
+        if type(layer) is nn.GroupNorm and layer.num_channels < 4 * layer.num_groups:
+            layer.forward = functools.partial(_group_norm, layer)  # type: ignore[method-assign]
 
 
 @contextmanager
@@ -69,3 +71,19 @@ def _as_product(images: Tensor, weight: Tensor, bias: Tensor | None, stride: Any
         patches = patches.unfold(axis, size, step)
     rows, matrix = patches.permute(0, 1, 2, 4, 5, 3).flatten(3), weight.permute(0, 2, 3, 1).flatten(1)
     return F.linear(rows, matrix, bias).permute(0, 3, 1, 2)
+
+
+def _group_norm(layer: nn.GroupNorm, input: Tensor) -> Tensor:
+    """With channels last, torch's kernel takes a group at a time, and is slow if that is too narrow for a vector."""
+    is_ordinary = input.ndim == 4 and input.dtype is torch.float32 and input.shape[1] == layer.num_channels
+    if not is_ordinary or layer.weight is None or layer.bias is None or _as_torch_does.get():
+        return nn.GroupNorm.forward(layer, input)
+
+    def group_means(values: Tensor) -> Tensor:
+        groups = values.sum((1, 2)).unflatten(1, (layer.num_groups, -1)) / input.shape[2:].numel()
+        return groups.mean(2, keepdim=True).expand_as(groups).flatten(1)[:, None, None]  # type: ignore[no-any-return]
+
+    pixels = input.permute(0, 2, 3, 1)
+    centred = pixels + -group_means(pixels)
+    scale = (group_means(centred.square()) + layer.eps).rsqrt() * layer.weight
+    return torch.addcmul(layer.bias, centred, scale).permute(0, 3, 1, 2)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from covey.core import ServerContext, ServerOptimizer, State
+from covey.core.memory import room_for
 from covey.core.part import Fraction
 from covey.core.rate import Rate
 
@@ -26,4 +27,5 @@ class SGD(ServerOptimizer):
         if self.momentum:
             gradient = gradient.add(state["momentum"], alpha=self.momentum)
             state = {"momentum": gradient}
-        return context.parameters.sub(gradient, alpha=self.rate(context.round)), state
+        parameters = context.parameters
+        return torch.sub(parameters, gradient, alpha=self.rate(context.round), out=room_for(parameters)), state
