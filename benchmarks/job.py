@@ -21,6 +21,7 @@ class Job:
     threads: int = 1
     channels_last: bool = False
     engine: str = "auto"
+    device: str = "cpu"
 
     def to_argument(self) -> str:
         return json.dumps(asdict(self), default=str)
@@ -43,6 +44,13 @@ class Job:
         """The rounds after which it waits for its next turn. The first is the warm-up."""
         return [*range(1, self.rounds, math.ceil(self.rounds / MOST_TURNS)), self.rounds]
 
+    def synchronize(self) -> None:
+        """A GPU may still be working after Python has gone on."""
+        if self.device == "cuda":
+            import torch
+
+            torch.cuda.synchronize()
+
     def reached(self, round: int) -> Path:
         return self.out / f"reached-{round}"
 
@@ -59,6 +67,7 @@ class Clock:
         self._pauses, self._began = set(job.pauses), time.monotonic()
 
     def end_round(self) -> None:
+        self.job.synchronize()
         now = time.monotonic()  # the same clock in all processes of a machine
         self.seconds.append(now - self._began)
         self.first_end = self.first_end or now

@@ -1,7 +1,7 @@
 """Who competes, and with which settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks.job import Job
 
@@ -41,44 +41,33 @@ class Contender:
 
 
 def lineup(
-    *, cores: int, cohort: int, method: str, engines: list[str], convolutional: bool, values: int
+    *, cores: int, device: str, cohort: int, method: str, engines: list[str], convolutional: bool, values: int
 ) -> list[Contender]:
+    cores = cores if device == "cpu" else 1  # pfl gives each rank a GPU of its own
     workers = min(cores, cohort)  # a pfl rank without a user falls out of step with the others
     threads = cores if values > 10**6 else 1  # only large models gain from threads
     layout = ", channels-last" if convolutional else ""
-    ranks = {"workers": workers, "torchrun": True, "environment": KEEP_MEMORY}
     tuned = {"channels_last": convolutional, "environment": KEEP_MEMORY}
-    torchrun = f"pfl, torchrun, processes={workers}"
-    channels_last = Contender("pfl-torchrun-channels-last", "pfl", torchrun + layout, channels_last=True, **ranks)
-    frameworks = [
-        Contender("pfl-torchrun", "pfl", torchrun, **ranks),
-        *([channels_last] if convolutional else []),
-        Contender("pfl", "pfl", f"pfl, one process, threads={threads}{layout}", threads=threads, **tuned),
-        Contender("flower", "flower", f"Flower, Ray, actors={workers}{layout}", workers=workers, **tuned),
-    ]
-    is_fedavg = method == "fedavg"
+    if device == "cpu":
+        ranks = {"workers": workers, "torchrun": True, "environment": KEEP_MEMORY}
+        pfl = Contender("pfl-torchrun", "pfl", f"pfl, torchrun, processes={workers}", **ranks)
+        others = [
+            Contender("pfl", "pfl", f"pfl, one process, threads={threads}{layout}", threads=threads, **tuned),
+            Contender("flower", "flower", f"Flower, Ray, actors={workers}{layout}", workers=workers, **tuned),
+        ]
+    else:
+        pfl, others = Contender("pfl", "pfl", "pfl"), []
+    last = replace(pfl, name=f"{pfl.name}-channels-last", label=pfl.label + layout, channels_last=True)
+    frameworks = [pfl, last, *others] if convolutional else [pfl, *others]
     return [
-        *(
-            Contender(
-                "covey-other",
-                "covey",
-                f"Covey, {other}",
-                engine=other,
-            )
-            for other in engines[1:]
-        ),
+        *(Contender("covey-other", "covey", f"Covey, {other}", engine=other) for other in engines[1:]),
         Contender("covey", "covey", f"Covey, auto: {engines[0]}"),
-        *frameworks * is_fedavg,
-        Contender(
-            "plain",
-            "torch",
-            f"plain PyTorch loop, threads={cores}",
-            threads=cores,
-            environment=KEEP_MEMORY,
-        ),
+        *(frameworks if method == "fedavg" else []),
+        Contender("plain", "torch", f"plain PyTorch loop, threads={cores}", threads=cores, environment=KEEP_MEMORY),
         Contender("floor", "floor", "floor", workers=cores, **tuned),
     ]
 
 
-EVERYONE = lineup(cores=1, cohort=1, method="fedavg", engines=["stacked", "sequential"], convolutional=True, values=1)
-NAMES = [contender.name for contender in EVERYONE]
+def everyone(device: str) -> list[Contender]:
+    engines = ["stacked", "sequential"]
+    return lineup(cores=1, device=device, cohort=1, method="fedavg", engines=engines, convolutional=True, values=1)

@@ -40,14 +40,13 @@ def race(experiment: Path, rounds: int, cores: int, scratch: Path, options: Name
     run_module(["benchmarks.export", experiment, scratch, rounds], scratch / "export.log", options.timeout)
     workload = json.loads((scratch / "workload.json").read_text())
     traits = {name: workload[name] for name in ("method", "engines", "convolutional", "values")}
-    contenders = lineup(cores=cores, cohort=len(workload["cohorts"][0]), **traits)
+    contenders = lineup(cores=cores, device=options.device, cohort=len(workload["cohorts"][0]), **traits)
     entries = [Entry(contender) for contender in contenders if contender.name in options.only]
 
     def turns(entry: Entry) -> Iterator[None]:
         settings = {name: getattr(entry.contender, name) for name in ("workers", "threads", "channels_last", "engine")}
-        job = Job(
-            experiment=experiment, exported=scratch, out=scratch / entry.contender.name, rounds=rounds, **settings
-        )
+        out = scratch / entry.contender.name
+        job = Job(experiment=experiment, exported=scratch, out=out, rounds=rounds, device=options.device, **settings)
         print(f"{experiment.stem}: {entry.contender.name}", file=sys.stderr)
         try:
             yield from _turns(entry, job, options)

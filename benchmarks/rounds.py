@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.lineup import EVERYONE, NAMES
+from benchmarks.lineup import everyone
 from benchmarks.machine import Machine, only_loopback
 from benchmarks.process import RunError
 from benchmarks.race import Race, race
@@ -27,16 +27,19 @@ def parse_options() -> Namespace:
     add("experiments", nargs="*", type=Path, default=WORKLOADS, help="experiment files (default: all workloads)")
     add("--peers", type=Path, default=Path(".venv-peers/bin/python"), help="the peers' Python (default: %(default)s)")
     add("--rounds", type=int, help="rounds per run (default: the file's)")
-    add("--only", type=lambda names: names.split(","), default=NAMES, help=f"some of {','.join(NAMES)}")
+    add("--only", type=lambda names: names.split(","), help="some contenders, such as covey,pfl,floor")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="where all of them train (default: %(default)s)")
     add("--timeout", type=float, default=600, help="seconds allowed for each turn (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="also write every timing here")
     options = parser.parse_args()
 
-    chosen = [c for c in EVERYONE if c.name in options.only]
+    known = {contender.name: contender for contender in everyone(options.device)}
+    options.only = options.only or list(known)
+    if unknown := [name for name in options.only if name not in known]:
+        parser.error(f"unknown contender {unknown[0]!r}; choose from {', '.join(known)}")
+    chosen = [known[name] for name in options.only]
     # Not resolved: a virtual environment's Python is a link that leads out of it.
     options.peers = options.peers.absolute() if any(c.is_peer for c in chosen) else None
-    if unknown := [name for name in options.only if name not in NAMES]:
-        parser.error(f"unknown contender {unknown[0]!r}; choose from {', '.join(NAMES)}")
     if missing := [path for path in options.experiments if not path.is_file()]:
         parser.error(f"no experiment file at {missing[0]}")
     if options.rounds is not None and options.rounds < MIN_ROUNDS:
@@ -58,7 +61,9 @@ def default_rounds(experiment: Path) -> int:
 
 def main() -> int:
     options = parse_options()
-    machine = Machine.describe(options.peers)
+    if options.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # pfl takes a GPU whenever it sees one
+    machine = Machine.describe(options.peers, options.device)
     races: list[Race] = []
     for experiment in options.experiments:
         try:

@@ -39,8 +39,8 @@ class Workload:
     def write(self, folder: Path) -> None:
         (folder / "workload.json").write_text(json.dumps(asdict(self)))
 
-    def clients(self, folder: Path) -> list[Examples]:
-        inputs, targets = read_examples(folder / "train.safetensors")
+    def clients(self, folder: Path, device: str = "cpu") -> list[Examples]:
+        inputs, targets = read_examples(folder / "train.safetensors", device)
         return list(zip(inputs.split(self.sizes), targets.split(self.sizes), strict=True))
 
     def loss(self, scores: Tensor, targets: Tensor) -> Tensor:
@@ -49,14 +49,14 @@ class Workload:
         return cross_entropy(scores, targets, ignore_index=self.padding)
 
 
-def read_model(folder: Path, *, channels_last: bool = False) -> nn.Module:
+def read_model(folder: Path, device: str = "cpu", *, channels_last: bool = False) -> nn.Module:
     """The very module that Covey trains, at its initial weights. Its classes were pickled with it."""
-    model = pickle.loads((folder / "model.pickle").read_bytes())
+    model = pickle.loads((folder / "model.pickle").read_bytes()).to(device)
     return model.to(memory_format=torch.channels_last) if channels_last else model
 
 
 def write_weights(model: nn.Module, path: Path) -> None:
-    save_file({name: tensor.contiguous() for name, tensor in model.state_dict().items()}, path)
+    save_file({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()}, path)
 
 
 def write_examples(batches: Iterable[Examples], path: Path) -> None:
@@ -64,6 +64,6 @@ def write_examples(batches: Iterable[Examples], path: Path) -> None:
     save_file({"inputs": torch.cat(inputs), "targets": torch.cat(targets)}, path)
 
 
-def read_examples(path: Path) -> Examples:
-    stored = load_file(path)
+def read_examples(path: Path, device: str = "cpu") -> Examples:
+    stored = load_file(path, device)
     return stored["inputs"], stored["targets"]

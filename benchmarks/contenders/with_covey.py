@@ -8,7 +8,7 @@ from benchmarks.workload import write_weights
 def main(job: Job) -> None:
     experiment = covey.load(job.experiment).experiment
     clock = Clock(job)
-    resources = covey.Resources(workers=job.workers)
+    resources = covey.Resources(workers=job.workers, device=job.device)
     for run in experiment.iterate(job.rounds, engine=job.engine, resources=resources, progress=False):
         clock.end_round()
         if run.round == job.rounds:

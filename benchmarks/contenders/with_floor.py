@@ -12,14 +12,14 @@ import torch
 from benchmarks.job import Clock, Job
 from benchmarks.workload import Workload, read_examples, read_model
 
-BATCH_SIZES = (16, 32, 64, 250, 500, 1000)
+BATCH_SIZES = (16, 32, 64, 250, 500, 1000, 10_000)
 LONGEST_TRIAL = 1.0
 
 
 def work(job: Job, barrier: Barrier, clock: Clock) -> None:
     torch.set_num_threads(1)
-    workload, model = Workload.read(job.exported), read_model(job.exported, channels_last=job.channels_last)
-    inputs, targets = read_examples(job.exported / "train.safetensors")
+    workload, model = Workload.read(job.exported), read_model(job.exported, job.device, channels_last=job.channels_last)
+    inputs, targets = read_examples(job.exported / "train.safetensors", job.device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, fused=True)
 
     def train(count: int, batch_size: int) -> float:
@@ -28,6 +28,7 @@ def work(job: Job, barrier: Barrier, clock: Clock) -> None:
             workload.loss(model(batch[0]), batch[1]).backward()
             optimizer.step()
             optimizer.zero_grad()
+        job.synchronize()
         return time.perf_counter() - began
 
     def examples(client: int) -> int:

@@ -71,11 +71,11 @@ def costs(workload: Workload) -> dict[int, int] | None:
 def main(job: Job) -> None:
     torch.set_num_threads(job.threads)
     workload = Workload.read(job.exported)
-    users = [Dataset(examples) for examples in workload.clients(job.exported)]  # kept, as each caches its batches
+    users = [Dataset(examples) for examples in workload.clients(job.exported, job.device)]  # each caches its batches
     schedule = cycle(chain.from_iterable(workload.cohorts))  # endless, as the balancer samples ahead
     data = FederatedDataset(users.__getitem__, schedule.__next__, user_id_to_weight=costs(workload))
 
-    model = Classifier(read_model(job.exported, channels_last=job.channels_last), workload)
+    model = Classifier(read_model(job.exported, job.device, channels_last=job.channels_last), workload)
     clock = Clock(job)
     FederatedAveraging().run(
         algorithm_params=NNAlgorithmParams(

@@ -32,18 +32,16 @@ def fedavg(model: nn.Module, clients: list[Examples], workload: Workload) -> Ite
 
 def fetchsgd(model: nn.Module, clients: list[Examples], workload: Workload) -> Iterator[None]:
     rows, columns, k, momentum = (workload.compressor[name] for name in ("rows", "columns", "k", "momentum"))
-    buckets, signs = (
-        torch.randint(columns, (rows, workload.values)),
-        torch.randint(2, (rows, workload.values)) * 2.0 - 1,
-    )
-    velocity, error = torch.zeros(2, rows, columns)
+    device = next(model.parameters()).device
+    buckets = torch.randint(columns, (rows, workload.values), device=device)
+    signs = torch.randint(2, (rows, workload.values), device=device) * 2.0 - 1
+    velocity, error = torch.zeros(2, rows, columns, device=device)
     for cohort, rate in zip(workload.cohorts, workload.server_rates, strict=True):
         velocity *= momentum
         total = sum(workload.sizes[client] for client in cohort)
         for client in cohort:
-            sketch = torch.zeros(rows, columns).scatter_add_(
-                1, buckets, signs * gradient(model, clients[client], workload)
-            )
+            signed = signs * gradient(model, clients[client], workload)
+            sketch = torch.zeros_like(error).scatter_add_(1, buckets, signed)
             velocity.add_(sketch, alpha=workload.sizes[client] / total)
         error += velocity
         estimates = (signs * error.gather(1, buckets)).median(0).values
@@ -78,9 +76,9 @@ def descend(model: nn.Module, step: Tensor, rate: float) -> None:
 def main(job: Job) -> None:
     torch.set_num_threads(job.threads)
     torch.manual_seed(0)
-    workload, model, clock = Workload.read(job.exported), read_model(job.exported), Clock(job)
+    workload, model, clock = Workload.read(job.exported), read_model(job.exported, job.device), Clock(job)
     method = {own.__name__: own for own in (fedavg, fetchsgd, median)}[workload.method]
-    for _ in method(model, workload.clients(job.exported), workload):
+    for _ in method(model, workload.clients(job.exported, job.device), workload):
         clock.end_round()
     write_weights(model, job.final_weights)
     clock.write()
