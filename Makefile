@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Many images set this. Each process that a test or a benchmark starts would then compile Covey anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test reference bench bench-compression bench-data bench-federation bench-growth bench-rules bench-steady bench-tasks
 

@@ -53,7 +53,7 @@ class Intake:
                     self._states.stage(client, self.round, state)
             for update in (own.to(self._device) for own in result.updates):
                 self._bytes += update.nbytes
-                self.uploads += len(update.clients) * bool(update.tensors)
+                self.uploads += len(update.clients) if update.tensors else 0
                 yield self._channel.receive(update, self.round) if self._channel else update
 
     def screened(self, updates: Iterable[Update]) -> Iterator[Update]:
@@ -140,7 +140,7 @@ class Health:
                 )
 
     def _nothing_accepted(self, intake: Intake) -> None:
-        reasons = ", ".join([*intake.rejected, *["clients raised errors"] * bool(intake.errors)])
+        reasons = ", ".join([*intake.rejected, "clients raised errors"] if intake.errors else intake.rejected)
         if not reasons:  # a matter of chance, which a later round may not share
             self._say(intake.round, "silent", f"no client answered, so {self._without_updates}.")
         elif self._empty_rounds + 1 < _PATIENCE:
@@ -149,10 +149,11 @@ class Health:
                 "Round %d: no update was accepted (%s), so %s.", intake.round, reasons, self._without_updates
             )
         else:
-            raise (DivergedError if NOT_FINITE in intake.rejected else RunError)(
+            error = DivergedError if NOT_FINITE in intake.rejected else RunError
+            defeat = "The attack may have made the model diverge, which is a defeat of the aggregator. "
+            raise error(
                 f"Every update was rejected in {_PATIENCE} rounds in a row, up to round {intake.round} ({reasons}). "
-                + "The attack may have made the model diverge, which is a defeat of the aggregator. "
-                * self._under_attack
+                + (defeat if self._under_attack else "")
                 + "Lower the learning rates, and check the data for NaN and for empty clients."
             )
 

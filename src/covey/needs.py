@@ -11,10 +11,10 @@ from covey.data.sites import Sites
 from covey.engine.job import Job
 from covey.engine.plan import EnginePlan
 from covey.engine.stacked.engine import STACK_BYTES
-from covey.rounds import Server
 from covey.runtime.packing import pack
 from covey.runtime.planner import Needs
 from covey.runtime.usage import Usage
+from covey.server import Server
 
 _WINDOW_BYTES = 50 * 10**6
 """A full shuffle window, as it is read and as it is held."""

@@ -31,7 +31,6 @@ from covey.engine.worker import Broadcast
 from covey.errors import DataError, SettingsError
 from covey.needs import estimate
 from covey.pairings import refuse_unprotected, warn_of_sparsity
-from covey.rounds import Server
 from covey.runs.folder import AFRESH
 from covey.runtime.allowance import release_freed
 from covey.runtime.executor import Executor
@@ -39,6 +38,7 @@ from covey.runtime.machine import Machine
 from covey.runtime.planner import ResourcePlan, choose_devices, plan_resources
 from covey.runtime.resources import Faults, Resources
 from covey.runtime.threads import limited_threads
+from covey.server import Server
 
 logger = logging.getLogger("covey")
 

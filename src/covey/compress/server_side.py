@@ -96,13 +96,16 @@ class FetchSGD(_Accumulating):
         if self.rows * self.columns > size:
             logger.warning(
                 "The sketch has %s cells for a model of %s values, so it makes uploads larger. Lower rows or columns.",
-                *(f"{count:,}" for count in (self.rows * self.columns, size)),
+                f"{self.rows * self.columns:,}",
+                f"{size:,}",
             )
         if 2 * self.k > self.columns and self.columns < size:
             logger.warning(
                 "With k=%d and columns=%d, each round zeroes up to %.0f%% of the error sketch, and what had gathered "
                 "there is lost. Keep k near a tenth of columns.",
-                *(self.k, self.columns, -100 * math.expm1(-self.k / self.columns)),
+                self.k,
+                self.columns,
+                -100 * math.expm1(-self.k / self.columns),
             )
 
     def _sketch(self, context: CodecContext) -> CountSketch:

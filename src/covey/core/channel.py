@@ -24,8 +24,9 @@ class Channel:
 
     def __post_init__(self) -> None:
         self.compressor.check(self.size)
-        for name in {BUFFERS, *self.extras} & self.compressor.payload_schema(self.size, self.dtype).keys():
-            raise SettingsError(f"The name {name!r} is taken. Rename it in {name_of(self.compressor)}'s payload.")
+        if taken := {BUFFERS, *self.extras} & self.compressor.payload_schema(self.size, self.dtype).keys():
+            maker = name_of(self.compressor)
+            raise SettingsError(f"The name {min(taken)!r} is taken. Rename it in {maker}'s payload.")
 
     @property
     def size(self) -> int:

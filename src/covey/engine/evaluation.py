@@ -222,8 +222,9 @@ def summarize(
         for _, piece in own_pieces:
             own.merge(piece)
         pooled.merge(own)
-        for name, value in own.means().items() if per_client else ():
-            of_clients[name].append(value)
+        if per_client:
+            for name, value in own.means().items():
+                of_clients[name].append(value)
     figures = {f"{split}_{name}": value for name, value in pooled.means().items()}
     for name, counts in total.counts.items():
         figures |= {f"{split}_{own}": float(value) for own, value in metrics[name].figures(counts).items()}

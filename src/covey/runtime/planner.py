@@ -170,16 +170,17 @@ class _Planner:
     def _memory(self, workers: int) -> int:
         needs = self.needs
         total = needs.resident + (needs.server if self.server_device == "cpu" else _GPU_PROCESS_BYTES)
-        each = needs.reading + needs.worker * self.on_cpu
         if self.in_process(workers):
-            return total + each + needs.result * self.on_cpu
-        each += needs.objects + _PROCESS_BYTES + _GPU_PROCESS_BYTES * (not self.on_cpu)
-        total += needs.shared + _RAY_BYTES * (self.asked.ray == "local")
-        return total + workers * (3 * needs.result + each * (not self.is_remote))
+            return total + needs.reading + (needs.worker + needs.result if self.on_cpu else 0)
+        total += needs.shared + workers * 3 * needs.result
+        if self.is_remote:
+            return total
+        each = needs.reading + needs.objects + _PROCESS_BYTES + (needs.worker if self.on_cpu else _GPU_PROCESS_BYTES)
+        return total + workers * each + (_RAY_BYTES if self.asked.ray else 0)
 
     def _on_gpu(self, index: int, workers: int) -> int:
-        each = self.needs.worker + self.needs.result + _GPU_CONTEXT_BYTES * (not self.in_process(workers))
-        return len(range(index, workers, len(self.devices))) * each + self.needs.server * (index == 0)
+        each = self.needs.worker + self.needs.result + (0 if self.in_process(workers) else _GPU_CONTEXT_BYTES)
+        return len(range(index, workers, len(self.devices))) * each + (self.needs.server if index == 0 else 0)
 
     def _misfit(self, workers: int, budget: int) -> str | None:
         """Why so many workers do not fit, if they do not."""

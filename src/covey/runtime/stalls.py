@@ -48,8 +48,6 @@ class Stalls:
                 if (seconds := time.monotonic() - began) >= factor * patience:
                     reported, factor = watched, 2 * factor
                     busy = self._activity() or ["the server is at work"]
-                    logger.warning(
-                        "%s has taken %.0f seconds so far: %s%s. It goes on; %s sets a limit.",
-                        *(name, seconds, "; ".join(busy[:3]), f"; and {len(busy) - 3} more" if busy[3:] else ""),
-                        self._limit,
-                    )
+                    what = "; ".join([*busy[:3], f"and {len(busy) - 3} more"] if busy[3:] else busy)
+                    message = "%s has taken %.0f seconds so far: %s. It goes on; %s sets a limit."
+                    logger.warning(message, name, seconds, what, self._limit)
