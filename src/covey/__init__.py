@@ -1,5 +1,6 @@
 """Federated learning for PyTorch: fast, flat in memory and exactly repeatable."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -105,6 +106,17 @@ _HOMES = {
 }
 
 
+def _load(module: str) -> Any:
+    """Importing torch makes no garbage to speak of, and spends a fifth of its time looking for some."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(f"covey.{module}")
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
@@ -113,9 +125,9 @@ if not TYPE_CHECKING:  # a type checker would take any misspelt name for an attr
 
     def __getattr__(name: str) -> Any:
         if name in _HOMES:
-            return getattr(import_module(f"covey.{_HOMES[name]}"), name)
+            return getattr(_load(_HOMES[name]), name)
         if name in __all__:
-            return import_module(f"covey.{name}")
+            return _load(name)
         if name == "__version__":
             return import_module("importlib.metadata").version("covey")
         raise AttributeError(f"module 'covey' has no attribute {name!r}")

@@ -35,6 +35,7 @@ def main(pipe: Connection, parent: int, descriptors: list[int], allowance: Allow
     multiprocessing.set_start_method(None, force=True)  # loky's own would break a DataLoader in the user's code
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 
+    gc.disable()  # until all is imported, which it would only slow
     from covey.runtime.mailbox import Mailbox  # only now, since importing torch takes a second
     from covey.runtime.packing import pack
 
@@ -50,8 +51,10 @@ def main(pipe: Connection, parent: int, descriptors: list[int], allowance: Allow
                         shared = shared_box.get(letter)
                         continue
                     if kind == "setup":
-                        work, result = setup_box.view(letter).follow(device), None
+                        briefing = setup_box.view(letter)
                         gc.freeze()  # or each full collection would walk through all of torch
+                        gc.enable()
+                        work, result = briefing.follow(device), None
                     else:
                         result = work(shared, own_box.get(letter))
                     reply = Message("result", own_box.put(pack(result)))
