@@ -8,7 +8,8 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-MOST_TURNS = 25
+MOST_TURNS = 12
+"""Many would cancel more drift, but a turn's first round finds the caches cold."""
 
 
 @dataclass(frozen=True, kw_only=True)

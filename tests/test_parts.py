@@ -2,12 +2,13 @@
 
 import copy
 import json
+import math
 import pickle
 from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same_weights, context_for, experiment, make_clients, normed, run
 
@@ -18,7 +19,7 @@ from covey.core import BUFFERS, DELTA, Key, Layout, Update
 from covey.core.part import describe
 from covey.core.update import merged
 from covey.engine.plan import EnginePlan
-from covey.kernels.products import outer_sum, project
+from covey.kernels.products import dots, outer_sum, project
 
 
 def descend(model, batches, context):
@@ -272,3 +273,20 @@ def test_product_kernels_match_float64(rows, inputs, outputs):
         (outer_sum(right, left), right.double().T @ left.double()),
     ):
         torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=1e-3)
+
+
+@settings(max_examples=200)
+@given(
+    sizes=st.tuples(st.integers(0, 3), st.integers(0, 22), st.integers(0, 9), st.integers(0, 35)),
+    layout=st.sampled_from(["packed", "sliced", "shared", "transposed"]),
+)
+def test_each_clients_dots_match_float64_in_any_layout(sizes, layout):
+    clients, rows, count, length = sizes
+    few, many = torch.randn(clients, rows, length), torch.randn(clients, count, length)
+    many = {
+        "packed": many,
+        "sliced": torch.cat([many, many * math.nan], 1)[:, :count],
+        "shared": torch.randn(count, length).expand_as(many),
+        "transposed": many.mT.contiguous().mT,
+    }[layout]
+    torch.testing.assert_close(dots(few, many), (few.double() @ many.double().mT).float())

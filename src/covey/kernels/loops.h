@@ -35,4 +35,5 @@ INLINE void add_middle(const Lanes *sorted, Py_ssize_t rows, Py_ssize_t kept, fl
 PyObject *column_means(PyObject *module, PyObject *arguments);
 PyObject *sketch(PyObject *module, PyObject *arguments);
 PyObject *estimate(PyObject *module, PyObject *arguments);
+PyObject *dots(PyObject *module, PyObject *arguments);
 PyObject *tile(PyObject *module, PyObject *arguments);

@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
@@ -35,6 +36,7 @@ def main(pipe: Connection, parent: int, descriptors: list[int], allowance: Allow
     multiprocessing.set_start_method(None, force=True)  # loky's own would break a DataLoader in the user's code
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 
+    _yield_to_the_server()
     gc.disable()  # until all is imported, which it would only slow
     from covey.runtime.mailbox import Mailbox  # only now, since importing torch takes a second
     from covey.runtime.packing import pack
@@ -64,6 +66,13 @@ def main(pipe: Connection, parent: int, descriptors: list[int], allowance: Allow
                 tidy()
             except (EOFError, OSError):
                 return
+
+
+def _yield_to_the_server() -> None:
+    """Woken by its task, a worker would take the server's core before the server had sent the others theirs."""
+    with suppress(OSError, AttributeError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _end_with(parent: int) -> None:

@@ -35,7 +35,7 @@ class Survey:
 
         def values(slot: Slot) -> float:
             factors = sum(slot.shape) * self.factored.get(slot.name, math.inf) * sum(lengths)
-            return factors if factors <= 2 * slot.size else 3 * slot.size
+            return factors if factors <= slot.size else 3 * slot.size
 
         weights = 0 if self.one_pass else 4 * sum(map(values, layout[Role.TRAINED]))
         return max(1, int(weights + self.example_bytes * max(lengths, default=0)))

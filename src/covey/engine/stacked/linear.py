@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.kernels.products import outer_sum, project, rounded_up
+from covey.kernels.products import dots, outer_sum, project, rounded_up
 
 
 def most_rows(shape: tuple[int, ...]) -> int:
     """Past this, reading the factors costs more than reading and writing a matrix per client."""
     outputs, inputs = shape
-    return 2 * inputs * outputs // (inputs + outputs)
+    return inputs * outputs // (inputs + outputs)
 
 
 class Bias:
@@ -57,7 +57,7 @@ class Weight:
             self._matrices = torch.baddbmm(self._shared, gradients.mT, seen, alpha=-self._lr)
             self._rows[:clients] = [0] * clients
         if self._matrices.shape[0]:
-            return torch.bmm(inputs, _first(self._matrices, clients).mT)
+            return dots(inputs, _first(self._matrices, clients))
         return self._factored(inputs, self._transposed, self._inputs, self._gradients)
 
     def backward(self, gradients: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ class Weight:
         clients, rows = vectors.shape[0], self._rows[0]
         product = project(vectors, shared).detach()  # not a view, which the model could not change in place
         if rows:
-            overlaps = torch.bmm(vectors, _rows(near, clients, 0, rows).mT)
+            overlaps = dots(vectors, _rows(near, clients, 0, rows))
             product.baddbmm_(overlaps, _rows(far, clients, 0, rows), alpha=-self._lr)
         return product
 
