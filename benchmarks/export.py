@@ -77,7 +77,8 @@ def export(path: Path, folder: Path, rounds: int) -> None:
     ).write(folder)
     cloudpickle.register_pickle_by_value(covey)
     (folder / "model.pickle").write_bytes(cloudpickle.dumps(model))
-    train = (batch for client in positions for batch in data.batches(client, READ_BATCH, shuffle=True))
+    shuffle = experiment.client.schedule.shuffle  # once, as the peers keep their batches
+    train = (batch for client in positions for batch in data.batches(client, READ_BATCH, shuffle=shuffle))
     write_examples(train, folder / "train.safetensors")
     write_examples(test.pooled(READ_BATCH, shuffle=False), folder / "test.safetensors")
 
