@@ -118,7 +118,8 @@ def naive_fedavg(model, clients, rounds=1, lr=0.1, batch_size=4, **options):
 
 def start_python(*arguments, **options):
     """A Python process of its own, in which `support` can be imported."""
-    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | options.pop("env", {})
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": path} | options.pop("env", {})
     command = [sys.executable, *map(str, arguments)]
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import on_device
 import pytest
@@ -9,6 +10,15 @@ import covey
 from covey import client
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture
+def set_precision(request):
+    def set_for_this_test(backend, precision):
+        request.addfinalizer(functools.partial(setattr, backend, "fp32_precision", backend.fp32_precision))
+        backend.fp32_precision = precision
+
+    return set_for_this_test
 
 
 def run(trial, rounds=2, out=None, engine="auto", **resources):
@@ -26,8 +36,21 @@ def test_every_tensor_is_on_its_device():
 
 @needs_cuda
 @pytest.mark.parametrize("case", on_device.CASES)
-def test_cuda_agrees_with_the_cpu_and_repeats_with_any_workers(case):
-    on_device.check(case, "cuda", tolerance=5e-3, workers=2)
+def test_cuda_agrees_with_the_cpu_and_repeats_with_any_workers(case, set_precision):
+    set_precision(torch.backends.cudnn.conv, "ieee")  # by default they round to TF32
+    on_device.check(case, "cuda", tolerance=1e-4, workers=2)
+
+
+def test_workers_round_float32_as_the_script_does(set_precision):
+    def train(model, batches, context):
+        return {
+            "follows": [torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision] == asked
+        }
+
+    asked = ["tf32", "ieee"]
+    set_precision(torch.backends.cuda.matmul, asked[0])
+    set_precision(torch.backends.cudnn.conv, asked[1])
+    assert run(experiment(client=train), 1, workers=2).metrics["client_follows"] == 1
 
 
 @needs_cuda

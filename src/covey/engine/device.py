@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import MethodType
@@ -60,7 +59,6 @@ def computing_on(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     cudnn, options = torch.backends.cudnn, torch.utils.deterministic
     strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     benchmarks, fills = cudnn.benchmark, options.fill_uninitialized_memory  # type: ignore[attr-defined]

@@ -7,8 +7,10 @@ import io
 import marshal
 import pickle
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from types import CodeType
+from importlib import import_module
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -47,12 +49,16 @@ class Briefing:
 
     setup: Setup
     dtype: torch.dtype
-    matmul_precision: str
+    matmul_precision: str | None
+    precisions: list[str]
     uses_onednn: bool
 
     @classmethod
     def packed(cls, setup: Setup) -> Packed:
-        settings = torch.get_default_dtype(), torch.get_float32_matmul_precision(), bool(torch.backends.mkldnn.enabled)
+        matmul_precision, precisions = None, [own.fp32_precision for own in _float32_backends()]
+        with suppress(RuntimeError):  # torch refuses to say once it has been set for a single backend
+            matmul_precision = torch.get_float32_matmul_precision()
+        settings = torch.get_default_dtype(), matmul_precision, precisions, bool(torch.backends.mkldnn.enabled)
         try:
             return pack(cls(setup, *settings), keeps_devices=True)
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
@@ -63,9 +69,20 @@ class Briefing:
 
     def follow(self, device: str) -> Work:
         torch.set_default_dtype(self.dtype)
-        torch.set_float32_matmul_precision(self.matmul_precision)
+        if self.matmul_precision:
+            torch.set_float32_matmul_precision(self.matmul_precision)
+        for backend, precision in zip(_float32_backends(), self.precisions, strict=True):
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
         torch.backends.mkldnn.enabled = self.uses_onednn  # type: ignore[assignment]
         return self.setup(device=device)
+
+
+def _float32_backends() -> list[Any]:
+    """Those that can be told to round float32, as to TF32, or not to."""
+    torchs: Any = torch.backends
+    cudnn, onednn = torchs.cudnn, torchs.mkldnn
+    return [torchs.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -78,6 +95,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _tensor, (pickle.PickleBuffer(raw_bytes(value)), value.dtype, tuple(value.shape))
         if isinstance(value, CodeType):  # cloudpickle would drop the file name that a traceback needs
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:  # as `torch.backends.cudnn` is
+            return import_module, (value.__name__,)
         return super().reducer_override(value)
 
 
