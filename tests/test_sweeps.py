@@ -158,3 +158,9 @@ def test_a_bad_grid_is_named(grid, message, sweep_file, tmp_path, covey_cli):
     status, _, errors = covey_cli("sweep", sweep_file(grid), "--out", tmp_path / "out", "--workers=1")
     assert status == 2
     assert re.search(message, errors), errors
+
+
+def test_a_bad_setting_in_the_sweep_file_is_not_blamed_on_its_base_alone(sweep_file, tmp_path, covey_cli):
+    file = sweep_file("seed = [0]", head='rounds = "1"')
+    status, _, errors = covey_cli("sweep", file, "--out", tmp_path / "out", "--workers=1")
+    assert (status, "sweep.toml or its base base.toml: rounds should be a number" in errors) == (2, True)

@@ -88,7 +88,8 @@ class FromFile:
         file = folder / Path(base).expanduser() if base else path
         table = override(_merged(read_table(file) if base else {}, own), overrides)
         grid = table.pop("grid", None)
-        return cls(table, file.resolve().parent, str(base or file)), grid
+        name = f"{path} or its base {base}" if base and own.keys() - {"grid"} else str(base or file)
+        return cls(table, file.resolve().parent, name), grid
 
     def table_of(self, cell: Cell) -> Table:
         changes = (
