@@ -14,6 +14,31 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, and so would the processes that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+HAS_GPU, VISIBLE = torch.cuda.is_available(), os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_a_gpu():
+    """Tests compare with the CPU's bits and plans, so only those that ask for `gpu` see one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        yield
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    if not HAS_GPU:
+        pytest.skip("there is no GPU")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
 
 
 @pytest.fixture(autouse=True)

@@ -44,11 +44,11 @@ def die_at(target, when, count):
     setattr(owner, name, fatal)
 
 
-def _main(arguments, folder, log, fate):
+def _main(arguments, folder, log, fate, gpus):
     from covey.cli import main
 
     os.chdir(folder)
-    os.environ["COVEY_CACHE"] = str(folder / "cache")
+    os.environ.update(COVEY_CACHE=str(folder / "cache"), CUDA_VISIBLE_DEVICES=gpus)
     with log.open("w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
@@ -60,7 +60,8 @@ def _main(arguments, folder, log, fate):
 
 class Party:
     def __init__(self, arguments, folder, log, fate):
-        self._log, self.process = log, FORKS.Process(target=_main, args=(arguments, folder, log, fate))
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"]
+        self._log, self.process = log, FORKS.Process(target=_main, args=(arguments, folder, log, fate, gpus))
         self.process.start()
 
     @property

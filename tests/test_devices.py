@@ -9,7 +9,7 @@ from support import ROOT, assert_same_weights, bits, experiment, finish, make_cl
 import covey
 from covey import client
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+needs_cuda = pytest.mark.usefixtures("gpu")
 
 
 @pytest.fixture
@@ -62,7 +62,6 @@ def test_dropout_on_cuda_follows_the_seed_and_leaves_the_callers_generator(engin
     assert torch.cuda.get_rng_state().equal(before)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("engine", ["sequential", "stacked"])
 @pytest.mark.parametrize(
     "rule", [client.LocalSGD(lr=0.1, batch_size=4), client.LocalSGD(lr=0.1, momentum=0.5), client.Gradient()]

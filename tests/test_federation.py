@@ -67,7 +67,7 @@ def same_figures(found, expected):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_three_sites_give_the_simulations_bits(method, federation):
+def test_three_sites_give_the_simulations_bits(method, device, federation):
     trial = federation(OWN, **METHODS[method])
     trial.run()
     if method == "private":

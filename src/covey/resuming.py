@@ -5,6 +5,8 @@ import platform
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+import torch
+
 from covey.core.types import in_order
 from covey.curator import Curator
 from covey.engine.plan import EnginePlan
@@ -98,7 +100,8 @@ def _details(prepared: Prepared, rounds: int, plan: EnginePlan, resources: Resou
         },
         "versions": {
             "python": platform.python_version(),
-            **{name: version(name) for name in ("covey", "torch", "numpy")},
+            "torch": str(torch.__version__),  # its metadata may leave out the build
+            **{name: version(name) for name in ("covey", "numpy")},
         },
         "file": prepared.source,
         "attackers": in_order(prepared.job.attackers),
