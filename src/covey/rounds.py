@@ -4,11 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.adversary import Adversary
-from covey.core import (
-    ServerContext,
-    Skip,
-    Sum,
-)
+from covey.core import ServerContext, Skip, Sum
 from covey.core.rows import Room
 from covey.core.timing import stage, staged
 from covey.engine.job import Job

@@ -84,6 +84,6 @@ def _group_norm(layer: nn.GroupNorm, input: Tensor) -> Tensor:
         return groups.mean(2, keepdim=True).expand_as(groups).flatten(1)[:, None, None]  # type: ignore[no-any-return]
 
     pixels = input.permute(0, 2, 3, 1)
-    centred = pixels + -group_means(pixels)
+    centred = pixels + -group_means(pixels)  # subtracting would negate a whole image's gradient
     scale = (group_means(centred.square()) + layer.eps).rsqrt() * layer.weight
     return torch.addcmul(layer.bias, centred, scale).permute(0, 3, 1, 2)

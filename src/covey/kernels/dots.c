@@ -8,11 +8,9 @@
 #define WITH_FMA
 #define IN_REGISTER(vector)
 #endif
-#define EACH(index, count) _Pragma("GCC unroll 5") for (int index = 0; index < (count); index++)
 
 /* Ten sums and three operands fit AVX2's sixteen registers. */
-enum { ROWS = 5, PAIR = 2, WIDTH = 8 };
-typedef float Vector __attribute__((vector_size(WIDTH * sizeof(float)), aligned(sizeof(float))));
+enum { ROWS = 5, PAIR = 2 };
 typedef float Half __attribute__((vector_size(WIDTH / 2 * sizeof(float))));
 
 typedef struct {

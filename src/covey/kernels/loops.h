@@ -13,10 +13,14 @@
 #define FOR_EACH_CPU
 #endif
 #define INLINE static inline __attribute__((always_inline))
+#define EACH(index, count) _Pragma("GCC unroll 6") for (int index = 0; index < (count); index++)
 #define EACH_LANE for (int lane = 0; lane < LANES; lane++)
 
 enum { LANES = 64, STRETCH = 4096, LINE_BYTES = 64, LINE_FLOATS = LINE_BYTES / sizeof(float) };
 typedef float Lanes[LANES] __attribute__((aligned(LINE_BYTES)));
+
+enum { WIDTH = 8 };
+typedef float Vector __attribute__((vector_size(WIDTH * sizeof(float)), aligned(sizeof(float))));
 
 INLINE Py_ssize_t least(Py_ssize_t a, Py_ssize_t b) { return a < b ? a : b; }
 

@@ -1,14 +1,11 @@
 /* Channels-last images to Winograd's 6x6 tiles, and the adjoint. winograd.py has the method. */
 #include "loops.h"
 
-#define UNROLLED _Pragma("GCC unroll 6")
-#define EACH(index, count) UNROLLED for (int index = 0; index < (count); index++)
 #define A 0.625f
 #define B 1.5f
 
-enum { TILE = 6, STEP = 4, WIDTH = 8 };
-typedef float Channels __attribute__((vector_size(WIDTH * sizeof(float)), aligned(sizeof(float))));
-typedef Channels Tile[TILE][TILE];
+enum { TILE = 6, STEP = 4 };
+typedef Vector Tile[TILE][TILE];
 typedef const float Matrix[TILE][TILE];
 
 static Matrix OF_INPUTS = {
@@ -29,7 +26,7 @@ typedef struct {
 /* M x^T, so that twice gives M x M^T. The adjoint has M^T for M. M is a constant, and its zeros cost nothing. */
 INLINE void transform(Tile given, Tile made, Matrix matrix, int lines, int from, int to, int adjoint) {
     EACH(line, lines) EACH(out, to) {
-        Channels sum = -(Channels){0};
+        Vector sum = -(Vector){0};
         EACH(in, from) {
             float factor = adjoint ? matrix[in][out] : matrix[out][in];
             if (factor != 0) sum += factor * given[line][in];
@@ -49,11 +46,11 @@ INLINE void each_tile(Tiling task, Py_ssize_t example, Matrix matrix, const int 
         float *tile = task.tiles + (example * each + at) * task.channels;
         for (Py_ssize_t channel = 0; channel < task.channels; channel += WIDTH) {
 #define IS_INSIDE ((size_t)(top + y) < (size_t)task.height && (size_t)(left + x) < (size_t)task.width)
-#define PIXEL *(Channels *)(image + ((top + y) * task.width + left + x) * task.channels + channel)
-#define CELL *(Channels *)(tile + (y * TILE + x) * plane + channel)
+#define PIXEL *(Vector *)(image + ((top + y) * task.width + left + x) * task.channels + channel)
+#define CELL *(Vector *)(tile + (y * TILE + x) * plane + channel)
             Tile values, half;
             if (adjoint) EACH(y, TILE) EACH(x, TILE) values[y][x] = CELL;
-            else EACH(y, size) EACH(x, size) values[y][x] = IS_INSIDE ? PIXEL : (Channels){0};
+            else EACH(y, size) EACH(x, size) values[y][x] = IS_INSIDE ? PIXEL : (Vector){0};
             transform(values, half, matrix, from, from, to, adjoint);
             transform(half, values, matrix, to, from, to, adjoint);
             if (!adjoint) EACH(y, TILE) EACH(x, TILE) CELL = values[y][x];
