@@ -32,7 +32,7 @@ def test_on_few_places_it_is_a_product(kernel, stride, padding, bias):
     speed_up(layer)
     found = with_gradients(layer(images), [images, *layer.parameters()])
     assert "Convolution" not in found[0].grad_fn.name()
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found, expected)
 
 
 @compiled
