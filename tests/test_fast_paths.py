@@ -10,7 +10,7 @@ from support import ROOT, assert_same_weights, experiment, make_clients, mlp, ru
 import covey
 from covey import aggregate, client, compress, core, schedule
 from covey.engine.stacked import engine, probe
-from covey.engine.stacked.linear import Weight
+from covey.engine.stacked.factored import Factored
 
 CLIENTS = make_clients([8] * 20)
 
@@ -71,7 +71,7 @@ def test_a_failed_stack_is_counted_and_is_an_error_if_stacking_was_asked_for(mon
 def test_the_probe_finds_a_missing_correction_at_any_learning_rate(lr, monkeypatch):
     trial = experiment(data=CLIENTS, client=client.LocalSGD(lr=lr, batch_size=4))
     assert trial.explain().engine == "stacked"
-    monkeypatch.setattr(Weight, "forward", lambda self, inputs: inputs @ self._transposed)
+    monkeypatch.setattr(Factored, "forward", lambda self, inputs, clients: inputs @ self.start.T)
     assert "stacking gave another" in trial.explain().reason
 
 

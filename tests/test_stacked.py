@@ -13,7 +13,7 @@ import covey
 from covey import client, data, models, optim
 from covey.engine.sequential import Sequential
 from covey.engine.stacked import engine as stacked_engine
-from covey.engine.stacked.linear import Bias
+from covey.engine.stacked.copies import Copies
 
 SIZES = [41, 41, 13, 13, 8, 8, 3, 3]  # in pairs, so that models which mix examples can be stacked too
 SGD = client.LocalSGD(lr=0.05, batch_size=4)
@@ -110,7 +110,7 @@ def test_a_fault_that_the_probe_cannot_see_falls_back_in_the_round(warned):
 
 
 def test_the_probe_notices_a_wrong_stacked_result(monkeypatch):
-    monkeypatch.setattr(Bias, "step", lambda self, gradients: None)
+    monkeypatch.setattr(Copies, "step", lambda *_: None)
     assert "in the probe, stacking gave another" in experiment().explain().reason
 
 
@@ -257,13 +257,7 @@ class Halving(client.LocalSGD):
         ({"local": "2"}, "local tensors"),
         ({"model": lambda: mlp().bfloat16()}, "float32"),
         ({"data": make_clients([9])}, "single client"),
-        (
-            {
-                "model": lambda: nn.Sequential(nn.Linear(6, 400), nn.Linear(400, 400)),
-                "client": SGD.replace(momentum=0.9),
-            },
-            "slower",
-        ),
+        ({"model": zoo.altered("Wide", lambda m: setattr(m, "spare", nn.LayerNorm(10**5)))}, "slower"),
     ],
 )
 def test_auto_says_why_it_stays_sequential(changes, why):

@@ -228,7 +228,11 @@ STACKABLE = [
 ]
 UNSTACKABLE = [
     (Counter, (6,), "sets the attribute 'calls'"),
-    (variant("Branches", lambda m, h: m.middle(h) if h.sum() > 0 else h), (6,), "cannot run for several clients"),
+    (
+        variant("Branches", lambda m, h: m.middle(h) if h.sum() > 0 else h),
+        (6,),
+        "a value of the whole batch, by torch.Tensor",
+    ),
     (variant("HooksATensor", _clipping), (6,), "hooks gradients"),
     (variant("PythonRandom", lambda m, h: m.middle(h) * random.random()), (6,), "Python's or NumPy's generator"),
     (variant("StaleReference", lambda m, h: h @ m.kept[0], kept=lambda m: [m.middle.weight]), (6,), "in the probe"),

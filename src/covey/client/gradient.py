@@ -31,6 +31,10 @@ class Gradient(ClientRule):
     def regularized(self, update: Tensor, parameters: Tensor) -> Tensor:
         return update.add(parameters, alpha=self.weight_decay) if self.weight_decay else update
 
+    @property
+    def regularizes(self) -> bool:
+        return bool(self.weight_decay) or type(self).regularized is not Gradient.regularized
+
     def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
         return self.replace(batch_size=None), max(1, round(cohort * min(self.batch_size or mean_size, mean_size)))
 

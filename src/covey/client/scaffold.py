@@ -1,4 +1,5 @@
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -6,7 +7,8 @@ from torch import Tensor, nn
 
 from covey.client.scheduled import Scheduled
 from covey.client.sgd import LocalSGD
-from covey.core import Batch, ClientContext, ClientRule, Outcome, Role, Schema, ServerContext, State, Sum
+from covey.core import Batch, ClientContext, ClientRule, Outcome, Role, Schema, ServerContext, SGDSettings, State, Sum
+from covey.core.client import Correction
 from covey.core.layout import as_real
 from covey.core.part import NonNegative, Positive
 from covey.core.rate import Rate, rate_in
@@ -42,25 +44,38 @@ class Scaffold(Scheduled):
     def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
         return self._uncorrected.centralized(cohort, mean_size)
 
+    @property
+    def sgd_settings(self) -> SGDSettings:
+        lr = rate_in(self.lr, 1)
+        return SGDSettings(lr, 0.0, self.weight_decay, self.max_grad_norm, correction=_ControlVariates(lr))
+
     def train(self, model: nn.Module, batches: Iterable[Batch], context: ClientContext) -> Outcome:
-        layout, shared, lr = context.layout, context.broadcast["control"], rate_in(self.lr, context.round)
-        control = context.state.get("control", torch.zeros_like(shared))
-        trained = context.parameters[: len(layout[Role.TRAINED])]
-        start, correction = (
-            layout.flatten(Role.TRAINED, trained, shared.device),
-            layout.split(Role.TRAINED, shared - control),
-        )
-        steps = 0
+        layout, variates = context.layout, _ControlVariates(rate_in(self.lr, context.round))
+        trained, device = context.parameters[: len(layout[Role.TRAINED])], context.broadcast["control"].device
+        start, correction = layout.flatten(Role.TRAINED, trained, device), layout.empty(Role.TRAINED, device)
+        variates.write(context.state, context.broadcast, correction)
+        steps, pieces = 0, layout.split(Role.TRAINED, correction)
 
         def corrected() -> Iterable[Batch]:
             nonlocal steps
             for batch in batches:
                 yield batch
                 steps += 1
-                for tensor, piece in zip(trained, correction, strict=True):
-                    as_real(tensor.detach()).sub_(piece, alpha=lr)
+                for tensor, piece in zip(trained, pieces, strict=True):
+                    as_real(tensor.detach()).sub_(piece, alpha=variates.lr)
 
         metrics = self._uncorrected.train(model, corrected(), context).metrics
-        moved = start.sub_(layout.flatten(Role.TRAINED, trained, shared.device))
-        change = moved.div_(steps * lr).sub_(shared) if lr else torch.zeros_like(shared)
-        return Outcome(metrics, state={"control": control + change}, extras={"control": change})
+        delta = start.sub_(layout.flatten(Role.TRAINED, trained, device))
+        return replace(variates.outcome(delta, steps, context.state, context.broadcast), metrics=metrics)
+
+
+@dataclass(frozen=True)
+class _ControlVariates(Correction):
+    lr: float
+
+    def write(self, state: State, broadcast: State, out: Tensor) -> None:
+        torch.sub(broadcast["control"], state.get("control", 0), out=out)
+
+    def outcome(self, delta: Tensor, steps: int, state: State, broadcast: State) -> Outcome:
+        change = (delta / (steps * self.lr)).sub_(broadcast["control"]) if self.lr else torch.zeros_like(delta)
+        return Outcome(state={"control": state["control"] + change if state else change}, extras={"control": change})

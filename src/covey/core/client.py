@@ -1,6 +1,6 @@
 """The protocol of a client rule: what one client does with the model and its data."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -38,11 +38,24 @@ class Schedule:
         return list(islice(cycle(one_pass), self.steps or self.epochs * len(one_pass)))
 
 
+class Correction(ABC):
+    """A vector that is added to each of a client's gradients in a round, as SCAFFOLD's c - c_i is."""
+
+    @abstractmethod
+    def write(self, state: State, broadcast: State, out: Tensor) -> None:
+        """Writes the vector of the client that has this state."""
+
+    @abstractmethod
+    def outcome(self, delta: Tensor, steps: int, state: State, broadcast: State) -> "Outcome":
+        """Returns the new state and the extras of a client whose steps gave `delta`, its x - x_local."""
+
+
 @dataclass(frozen=True, slots=True)
 class SGDSettings:
     """SGD as `torch.optim.SGD` defines it: v <- momentum * v + g + weight_decay * x, then x <- x - lr * v.
 
-    FedProx's term, `proximal` * (x - x_start), is added to g. `penalty(parameters, start)` is added to the loss.
+    FedProx's term, `proximal` * (x - x_start), is added to g. `penalty(parameters, start)` is added to the loss. After
+    each step, x <- x - lr * the `correction`.
     """
 
     lr: float
@@ -51,10 +64,15 @@ class SGDSettings:
     max_grad_norm: float | None = None
     proximal: float = 0.0
     penalty: Callable[[dict[str, Tensor], dict[str, Tensor]], Tensor] | None = None
+    correction: Correction | None = None
+
+    @property
+    def moves_without_gradient(self) -> bool:
+        return bool(self.momentum or self.weight_decay or self.proximal or self.correction)
 
     @property
     def is_plain(self) -> bool:
-        return not (self.momentum or self.weight_decay or self.max_grad_norm or self.proximal or self.penalty)
+        return not (self.moves_without_gradient or self.max_grad_norm or self.penalty)
 
     def clip_factor(self, norm: Tensor) -> Tensor:
         """Returns the factor by which `torch.nn.utils.clip_grad_norm_` scales a gradient of this norm."""
@@ -160,6 +178,11 @@ class ClientRule(Stateful):
     def regularized(self, update: Tensor, parameters: Tensor) -> Tensor:
         """Adds any term that depends only on the shared weights. A block's merged update gets it once."""
         return update
+
+    @property
+    def regularizes(self) -> bool:
+        """Whether `regularized` changes anything."""
+        return type(self).regularized is not ClientRule.regularized
 
     def centralized(self, cohort: int, mean_size: float) -> tuple["ClientRule", int]:
         """Returns the rule for centralised training, and the examples per round that match the cohort's work."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from covey.core.part import Count, NonNegative, OneOrSeveral, Positive
 from covey.core.server import Stateful
 from covey.core.types import Schema, State
+from covey.core.update import DELTA, norm
 
 Tensors: TypeAlias = Mapping[str, Tensor]
 
@@ -41,12 +42,25 @@ class Privacy(Stateful):
         return {}
 
     def public_state(self, state: State) -> State:
-        """Returns the part of its state that clients need for `bounded`. The rest stays on the server."""
+        """Returns the part of its state that clients need for `bound` and `report`. The rest stays on the server."""
         return {}
 
     @abstractmethod
+    def bound(self, state: State) -> float:
+        """Returns the norm to which an update is clipped."""
+
+    def clip_factor(self, norm: float, state: State) -> float:
+        """Returns min(1, bound / norm), less a little so that rounding cannot cross the bound."""
+        return 1.0 if norm <= (bound := self.bound(state)) else bound / norm * (1 - 2**-22)
+
+    def report(self, norm: float, state: State) -> Tensors:
+        """Returns the extras of a client whose update had this norm before it was clipped."""
+        return {}
+
     def bounded(self, tensors: Tensors, state: State) -> Tensors:
-        """Clips one client's tensors, and adds the extras. The server clips again, since it trusts no client."""
+        """Clips what has arrived from a client again, since the server trusts none."""
+        factor = self.clip_factor(norm(tensors[DELTA]), state)
+        return tensors if factor == 1 else {**tensors, DELTA: tensors[DELTA] * factor}
 
     @abstractmethod
     def deviations(self, state: State, multiplier: float, cohort: float) -> Mapping[str, float]:

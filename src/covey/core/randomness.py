@@ -45,11 +45,14 @@ class Key:
 
     def seed_globals(self) -> None:
         """Seed the generators that dropout and users' code draw from. Call it inside `forked_globals`."""
+        self.seed_torch()
+        random.seed(self.value)
+        np.random.seed((self.value >> 64) % 2**32)
+
+    def seed_torch(self) -> None:
         torch.default_generator.manual_seed(self.value % 2**63)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(self.value % 2**63)
-        random.seed(self.value)
-        np.random.seed((self.value >> 64) % 2**32)
 
 
 @contextmanager
@@ -72,6 +75,12 @@ def forked_globals(key: Key | None = None) -> Iterator[None]:
 def torch_draws() -> torch.Tensor:
     """A value that changes whenever torch's global generators are drawn from."""
     return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])])
+
+
+def python_draws() -> object:
+    """A value that changes whenever Python's or NumPy's global generator is drawn from."""
+    state = np.random.get_state(legacy=False)["state"]
+    return random.getstate(), state["pos"], state["key"].tobytes()
 
 
 class PrivateGenerators:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import zlib
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,13 +66,30 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield from leaves(child)
 
 
+def with_leaves(tree: Any, values: Iterable[Any]) -> Any:
+    """Returns `tree` with these leaves in place of its own."""
+    remaining = iter(values)
+    return map_leaves(lambda _: next(remaining), tree)
+
+
+def tensors_of(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Maps the tensors, and keeps any other leaf, such as the cache in a transformer's output."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
 def to_device(tree: Any, device: torch.device | str) -> Any:
     """Moves every leaf that has a method `to`: tensors, packed sequences, and other libraries' graphs or images."""
     return map_leaves(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, tree)
 
 
 def cloned(tree: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, tree)
+    return map_tensors(Tensor.clone, tree)
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
@@ -86,7 +103,7 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def total_bytes(tree: Any) -> int:
-    return sum(part.nbytes for leaf in leaves(tree) if isinstance(leaf, Tensor) for part in dense_parts(leaf))
+    return sum(part.nbytes for leaf in tensors_of(tree) for part in dense_parts(leaf))
 
 
 def take_rows(tree: Any, rows: slice) -> Any:

@@ -1,7 +1,7 @@
 """Client updates, the check that screens them, and their weighted sums."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -20,7 +20,7 @@ DELTA = "delta"
 BUFFERS = "buffers"
 """The values of the averaged buffers. The server assigns them."""
 
-_LARGEST = torch.finfo(torch.float32).max
+LARGEST_SQUARE = torch.finfo(torch.float32).max
 
 EMPTY, NOT_FINITE = "no examples", "values not finite"
 
@@ -71,6 +71,24 @@ class Updates:
         """Returns them as few updates with the same weighted sum, if that is cheaper than `rows`."""
         return self._rows
 
+    def norms(self) -> list[float]:
+        """Returns the norm of each client's pseudo-gradient, and NaN for an update that will be rejected."""
+        return [math.nan if fault(update) else norm(update.delta) for update in self.rows()]
+
+    def scaled(self, factors: Sequence[float], extras: Sequence[Mapping[str, Tensor]]) -> "Updates":
+        """Multiplies each client's pseudo-gradient by its factor, and adds its extras. NaN leaves it as it is."""
+        return Updates(
+            update
+            if math.isnan(factor)
+            else replace(update, tensors={**update.tensors, **more, DELTA: update.delta * factor})
+            for update, factor, more in zip(self.rows(), factors, extras, strict=True)
+        )
+
+
+def norm(vector: Tensor) -> float:
+    """Computes the norm in float64, since a long float32 sum can fall short. It works in chunks to avoid a copy."""
+    return float(torch.stack([piece.double().square().sum() for piece in vector.split(2**16)]).sum().sqrt())
+
 
 def schema_of(tensors: Mapping[str, Tensor]) -> Schema:
     """Returns each tensor's length and type. One that is not flat gets length -1, which matches no schema."""
@@ -80,7 +98,7 @@ def schema_of(tensors: Mapping[str, Tensor]) -> Schema:
 def is_finite(vector: Tensor, scale: float = 1.0) -> bool:
     """Whether the squared norm of `scale * vector` fits float32. Larger values would overflow a second moment."""
     vector = vector.float()
-    return not vector.numel() or vector.dot(vector).item() * scale**2 <= _LARGEST
+    return not vector.numel() or vector.dot(vector).item() * scale**2 <= LARGEST_SQUARE
 
 
 def as_update(vector: object, like: Tensor, maker: str) -> Tensor:

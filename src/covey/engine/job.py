@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
+from typing import Literal
 
 import torch
 
@@ -19,6 +20,9 @@ from covey.data.sites import is_elsewhere
 from covey.engine.device import CPU
 from covey.engine.model_spec import ModelSpec
 from covey.engine.objective import Conventions, Objective
+
+Needs = Literal["mean", "norms", "rows"]
+"""What is asked of a block's updates: their mean, their norms and then a mean, or each by itself."""
 
 
 @dataclass(slots=True)
@@ -96,9 +100,13 @@ class Job:
     privacy: Privacy | None = None
 
     @property
-    def merges_early(self) -> bool:
-        """Whether the engine may sum the clients' updates without ever materializing each one."""
-        return self.merge and not self.rule.worker_momentum and type(self.client_half) is ClientHalf
+    def needs(self) -> Needs:
+        if self.merge and not self.rule.worker_momentum:
+            if type(self.client_half) is ClientHalf:
+                return "mean"
+            if self.privacy and not self.rule.regularizes:
+                return "norms"
+        return "rows"
 
     @property
     def is_elsewhere(self) -> bool:

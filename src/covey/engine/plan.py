@@ -17,7 +17,7 @@ from covey.engine.job import ClientTask, Job
 from covey.engine.replica import Replica
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.engine import ProbeResult
-from covey.engine.stacked.interception import Unstackable
+from covey.engine.stacked.obstacles import Unstackable
 from covey.engine.stacked.probe import probe
 from covey.engine.trial import activation_bytes, probe_pair, with_channels_last
 from covey.errors import SettingsError
@@ -72,7 +72,8 @@ def plan_engine(
     objective = job.objective()
     with forked_globals(job.key.fold("probe")), torch.enable_grad():
         pair = probe_pair(job, objective)
-        plain = Sequential(Replica(job.model_spec), objective, job.rule.in_round(1))
+        broadcast = job.rule.init(weights.trained)
+        plain = Sequential(Replica(job.model_spec), objective, job.rule.in_round(1), broadcast=broadcast)
         warn_of_missing_gradients(job, plain, weights, pair[0])
         channels_last = with_channels_last(job, plain, weights, pair[0]) if on_cpu else None
         plan = EnginePlan(1, _REQUESTED, channels_last=bool(channels_last))
@@ -98,15 +99,13 @@ def _plan_stacking(
         if not is_faster:  # even at best, so skip the probe, which takes seconds for a large model
             return EnginePlan(1, reason)
     try:
-        if job.privacy:
-            raise Unstackable("under privacy, no client's rounding or random draws may depend on another's")
         if not job.conventions.has_dense_rows:
             raise Unstackable("its batches are not dense tensors with a row for each example")
         if job.conventions.loss_in_model:
             raise Unstackable("the model computes the loss itself")
         for layout in layouts:
             with nullcontext() if layout is layouts[-1] else suppress(Unstackable):
-                result = probe(layout, weights, pair, job.merges_early)
+                result = probe(layout, weights, pair, job)
                 break
     except Unstackable as obstacle:
         if not forced:
@@ -131,7 +130,8 @@ def _default_block(job: Job, weights: Weights, cohort: int, probed: ProbeResult 
     block = min(25, max(2, math.ceil(cohort / 4))) if probed else min(4, max(1, cohort // 8))
     if probed and probed.one_pass:  # a block costs several passes over the model, however few rows it has
         block = max(block, min(math.ceil(cohort / 2), _MIN_ROWS // _median_batch(job)))
-    return block if job.merges_early else min(block, max(1, _BLOCK_BYTES // total_bytes(weights)))
+    has_rows = job.needs == "rows" or job.rule.client_vectors
+    return min(block, max(1, _BLOCK_BYTES // total_bytes(weights))) if has_rows else block
 
 
 def _median_batch(job: Job) -> int:

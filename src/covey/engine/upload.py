@@ -21,12 +21,15 @@ class Upload:
         self._merger, self._encoded = Merger(), list[Update]()
         self.new_states: dict[ClientId, State] = {}
 
-    def add(self, updates: Updates) -> None:
+    def add(self, updates: Updates, new_states: Mapping[ClientId, State]) -> None:
         job = self._job
+        self.new_states |= {client: state for client, state in new_states.items() if state}
         with stage("encoding"):
-            rows = updates.merged() if job.merges_early else updates.rows()
-            finished = Updates(self._with_momentum(update) if update.tensors else update for update in rows)
-            for update in job.client_half.contribute(finished, self._public_state).rows():
+            if job.needs != "norms":
+                rows = updates.merged() if job.needs == "mean" else updates.rows()
+                updates = Updates(self._with_momentum(update) if update.tensors else update for update in rows)
+            contributions = job.client_half.contribute(updates, self._public_state)
+            for update in contributions.merged() if job.merge else contributions.rows():
                 if job.merge and len(update.clients) < len(self._states):  # so a linear codec runs once for the block
                     self._merger.add(update)
                 else:

@@ -19,7 +19,6 @@ from covey.engine.plan import EnginePlan
 from covey.engine.replica import Replica
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.engine import Stacked
-from covey.engine.stacked.stack import StackContext
 from covey.engine.upload import Upload
 from covey.errors import listed
 
@@ -92,15 +91,12 @@ class Worker:
         upload = Upload(job, block.round, block.clients, weights.trained, aggregator_state)
         with stage("data"):
             tasks = job.client_tasks(block.clients, block.round, self._objective, block.schedule)
-        if plan.probe_result and rule.sgd_settings:
-            context = StackContext(self._replica, self._objective, rule.sgd_settings)
-            stacked = Stacked(context, plan.probe_result, sequential, job.merges_early, plan.must_stack)
+        if plan.probe_result:
+            stacked = Stacked(sequential, plan.probe_result, job.needs, plan.must_stack)
             result.unstacked = stacked.train(tasks, weights, upload.add)
         else:
             for task in tasks:
                 update, state = sequential.train(task, weights)
-                if state:
-                    upload.new_states[task.client] = state
-                upload.add(Updates([update]))
+                upload.add(Updates([update]), {task.client: state})
         result.updates, result.states = upload.finish(), upload.new_states
         return result

@@ -22,8 +22,8 @@ class Gaussian(Privacy):
     kind: ClassVar[str] = "gaussian"
     clip: Positive
 
-    def bounded(self, tensors: Tensors, state: State) -> Tensors:
-        return {**tensors, DELTA: _clipped(tensors[DELTA], self.clip)}
+    def bound(self, state: State) -> float:
+        return self.clip
 
     def deviations(self, state: State, multiplier: float, cohort: float) -> Mapping[str, float]:
         return {DELTA: multiplier * self.clip}
@@ -55,12 +55,15 @@ class AdaptiveGaussian(Privacy):
     def public_state(self, state: State) -> State:
         return state
 
+    def bound(self, state: State) -> float:
+        return float(state["clip"])
+
+    def report(self, norm: float, state: State) -> Tensors:
+        fits = torch.tensor([norm <= self.bound(state)], dtype=torch.float32, device=state["clip"].device)
+        return {_FITS: ((fits - self.quantile) / self._span).clamp(-0.5, 0.5)}
+
     def bounded(self, tensors: Tensors, state: State) -> Tensors:
-        update, clip = tensors[DELTA], float(state["clip"])
-        fits = tensors.get(_FITS)
-        if fits is None:
-            fits = ((_norm(update) <= clip).float().view(1) - self.quantile) / self._span
-        return {**tensors, DELTA: _clipped(update, clip), _FITS: fits.clamp(-0.5, 0.5)}
+        return {**super().bounded(tensors, state), _FITS: tensors[_FITS].clamp(-0.5, 0.5)}
 
     def deviations(self, state: State, multiplier: float, cohort: float) -> Mapping[str, float]:
         count = self.count_noise or max(cohort / 20, multiplier)
@@ -82,13 +85,3 @@ class AdaptiveGaussian(Privacy):
 
     def metrics(self, state: State) -> dict[str, float]:
         return {"clip": float(state["clip"])}
-
-
-def _norm(vector: Tensor) -> Tensor:
-    """Returns the norm in float64, since a long float32 sum can fall short. It works in chunks to avoid a copy."""
-    return torch.stack([piece.double().square().sum() for piece in vector.split(2**16)]).sum().sqrt()
-
-
-def _clipped(vector: Tensor, clip: float) -> Tensor:
-    norm = float(_norm(vector))
-    return vector if norm <= clip else vector * (clip / norm * (1 - 2**-22))  # so rounding cannot cross the bound

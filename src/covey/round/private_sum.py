@@ -14,7 +14,7 @@ from covey.core.aggregation import Accumulator, Aggregate, Aggregator, ClientHal
 from covey.core.channel import Channel
 from covey.core.server import ServerContext
 from covey.core.types import Schema, State, Weighting
-from covey.core.update import BUFFERS, DELTA, Sum, Update, Updates, fault
+from covey.core.update import BUFFERS, DELTA, Sum, Update, Updates
 from covey.privacy.noise import standard_normal
 from covey.round.budget import PrivacyBudget
 
@@ -28,10 +28,9 @@ class Clipping(ClientHalf):
         return self.privacy.extras
 
     def contribute(self, updates: Updates, public_state: State) -> Updates:
-        return Updates(
-            update if fault(update) else replace(update, tensors=self.privacy.bounded(update.tensors, public_state))
-            for update in updates.rows()
-        )
+        norms, privacy = updates.norms(), self.privacy
+        factors = [privacy.clip_factor(norm, public_state) for norm in norms]
+        return updates.scaled(factors, [privacy.report(norm, public_state) for norm in norms])
 
 
 class PrivateSum(Aggregator):

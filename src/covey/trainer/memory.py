@@ -32,7 +32,7 @@ def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohor
     # The backward pass takes about as much again as the forward pass has left for it.
     activations, at_once = 2 * plan.example_bytes * max(lengths, default=0), 1
     if plan.probe_result:
-        each = plan.probe_result.client_bytes(layout, lengths)
+        each = plan.probe_result.client_bytes(layout, lengths, job.rule.client_vectors)
         at_once = min(block, max(1, STACK_BYTES // each))
         activations = at_once * (each + activations // 2)
     rows_held = min(at_once * min(largest, data._grain().window), largest + at_once * float(data.sizes.mean()))
@@ -52,7 +52,7 @@ def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohor
         worker=copies * model + total_bytes(job.model_spec.fixed) + activations,
         reading=int(_WINDOW_BYTES * rows_held / data._grain().window),
         objects=_BYTES_PER_PICKLED_BYTE * pickled,
-        result=(1 if job.merges_early else block) * (model + payload_bytes(job.channel.extras)) + kept,
+        result=(block if job.needs == "rows" else 1) * (model + payload_bytes(job.channel.extras)) + kept,
         shared=buffers,
     )
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.core.tree import map_leaves
+from covey.core.tree import map_tensors, tensors_of
 
 
 @functools.cache
@@ -18,20 +18,21 @@ def _load_decompositions() -> None:
     torch._functorch.vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
 
 
-def for_each_client(function: Callable[..., Any], clients: int, randomness: str, *trees: Any) -> Any:
+def for_each_client(function: Callable[..., Any], clients: int, *trees: Any) -> Any:
     """Computes `torch.vmap(function)(*trees)`, where every tensor has the clients on its first axis."""
     functorch = torch._C._functorch
     _load_decompositions()
-    level = functorch._vmap_increment_nesting(clients, randomness)
+    level = functorch._vmap_increment_nesting(clients, "error")
     try:
-        result = function(*map_leaves(lambda leaf: functorch._add_batch_dim(leaf, 0, level), trees))
-        unwrapped = map_leaves(lambda leaf: _Unwrapped(leaf, level), result)
+        result = function(*(map_tensors(lambda leaf: functorch._add_batch_dim(leaf, 0, level), tree) for tree in trees))
+        unwrapped = [_Unwrapped(leaf, level) for leaf in tensors_of(result)]
     finally:
         functorch._vmap_decrement_nesting()
-    return map_leaves(lambda leaf: leaf.clients_first(clients), unwrapped)
+    stacked = (leaf.clients_first(clients) for leaf in unwrapped)
+    return map_tensors(lambda _: next(stacked), result)
 
 
-def across_clients(function: Callable[..., Tensor], clients: int, *tensors: Tensor | None) -> Tensor:
+def across_clients(function: Callable[..., Any], clients: int, *tensors: Tensor | None) -> Any:
     """Inside `for_each_client`, calls `function` on ordinary tensors with the clients on their first axis."""
     functorch = torch._C._functorch
     level = functorch.current_level()
@@ -41,7 +42,7 @@ def across_clients(function: Callable[..., Tensor], clients: int, *tensors: Tens
         result = function(*(tensor and tensor.clients_first(clients) for tensor in unwrapped))
     finally:
         functorch.push_dynamic_layer_stack(vmap)
-    return functorch._add_batch_dim(result, 0, level)
+    return map_tensors(lambda leaf: functorch._add_batch_dim(leaf, 0, level), result)
 
 
 def is_per_client(tensor: Tensor) -> bool:

@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from covey.core import ClientId, Layout, Role, Slot, Updates, Weights
+from covey.core import ClientId, Layout, Role, Slot, State, Updates, Weights
 from covey.core.memory import is_out_of_memory
 from covey.core.stopwatch import stage
-from covey.core.update import fault, is_finite
-from covey.engine.job import ClientTask
+from covey.core.update import LARGEST_SQUARE, fault, is_finite
+from covey.engine.job import ClientTask, Needs
 from covey.engine.sequential import Sequential
-from covey.engine.stacked.interception import Unfactorable, Unstackable
+from covey.engine.stacked.calls import CallPlan
+from covey.engine.stacked.obstacles import Unfactorable, Unstackable
 from covey.engine.stacked.shortcut import one_pass
 from covey.engine.stacked.stack import Stack, StackContext
+from covey.engine.user_state import pack_state
 from covey.errors import RunError
+
+States = dict[ClientId, State]
 
 STACK_BYTES = 256 * 2**20
 """The approximate memory limit for one stack's activations and per-client weights."""
@@ -30,32 +34,35 @@ class ProbeResult:
     """For each tensor that can be factored, the rows that one example feeds to its layer."""
     example_bytes: int
     """The activations that one example saves for the backward pass."""
+    calls: CallPlan = field(default_factory=CallPlan)
+    is_joint: bool = False
+    """Whether the model runs on one large batch, since vmap refuses it."""
 
-    def client_bytes(self, layout: Layout, lengths: Sequence[int]) -> int:
-        """Estimates the memory that one client with batches of these lengths adds to a stack."""
+    def client_bytes(self, layout: Layout, lengths: Sequence[int], vectors: int) -> int:
+        """Estimates the memory that a client adds to a stack, given its batches and the vectors that it keeps."""
 
         def values(slot: Slot) -> float:
             factors = sum(slot.shape) * self.factored.get(slot.name, math.inf) * sum(lengths)
             return factors if factors <= slot.size else 3 * slot.size
 
-        weights = 0 if self.one_pass else 4 * sum(map(values, layout[Role.TRAINED]))
+        weights = (
+            0 if self.one_pass else 4 * sum(values(slot) + 4 * vectors * slot.size for slot in layout[Role.TRAINED])
+        )
         return max(1, int(weights + self.example_bytes * max(lengths, default=0)))
 
 
 @dataclass(frozen=True)
 class Stacked:
-    context: StackContext
-    probe_result: ProbeResult
     reference: Sequential
-    merges: bool
-    """Whether only the weighted mean of a stack's updates will be asked for."""
+    probe_result: ProbeResult
+    needs: Needs
     must_stack: bool
     """Whether the user asked for this engine, so that falling back is an error."""
 
     def train(
-        self, tasks: Sequence[ClientTask], weights: Weights, emit: Callable[[Updates], None]
+        self, tasks: Sequence[ClientTask], weights: Weights, emit: Callable[[Updates, States], None]
     ) -> dict[ClientId, str]:
-        """Passes all clients' updates to `emit`. Returns the clients whose stack failed, each with the reason.
+        """Passes all updates and new states to `emit`. Returns the clients whose stack failed, each with the reason.
 
         A stack that fails is trained again one client at a time. If a client then proves faulty, that was the cause.
         """
@@ -64,19 +71,19 @@ class Stacked:
             obstacle = None
             if len(group) > 1:
                 try:
-                    updates = self._train_group(group, weights)
+                    results = self._train_group(group, weights)
                 except Exception as error:
                     if is_out_of_memory(error):  # falling back would make the result depend on free memory
                         raise
                     obstacle = failure_reason(error)
                 else:
-                    emit(updates)
-                    del updates  # frees the stack before the next is built
+                    emit(*results)
+                    del results  # frees the stack before the next is built
                     continue
             for task in group:
-                update, _ = self.reference.train(task, weights)
+                update, state = self.reference.train(task, weights)
                 obstacle = None if fault(update) else obstacle
-                emit(Updates([update]))
+                emit(Updates([update]), {task.client: state})
             if obstacle and self.must_stack:
                 raise RunError(f"The stacked engine failed: {obstacle}. Use engine 'auto' or 'sequential'.")
             if obstacle:
@@ -89,35 +96,60 @@ class Stacked:
         ordered = sorted((t for t in tasks if t.size), key=lambda t: (len(t.lengths), t.lengths), reverse=True)
         for _, peers in groupby(ordered, lambda task: self.probe_result.keeps_examples_apart or task.lengths):
             group = list(peers)
-            client_bytes = self.probe_result.client_bytes(self.context.replica.layout, group[0].lengths)
+            layout, vectors = self.reference.replica.layout, self.reference.rule.client_vectors
+            client_bytes = self.probe_result.client_bytes(layout, group[0].lengths, vectors)
             capacity = max(1, STACK_BYTES // client_bytes)
             yield from (group[start : start + capacity] for start in range(0, len(group), capacity))
 
-    def _train_group(self, group: Sequence[ClientTask], weights: Weights) -> Updates:
-        group[0].key.fold("stack").seed_globals()
-        if self.probe_result.one_pass:
-            updates = Updates([one_pass(self.context, weights, group)])
+    def _train_group(self, group: Sequence[ClientTask], weights: Weights) -> tuple[Updates, States]:
+        probed = self.probe_result
+        context = stack_context(self.reference, probed.calls, probed.is_joint)
+        if probed.one_pass:
+            updates, states = Updates([one_pass(context, weights, group)]), States()
         else:
-            slots = self.context.replica.layout.slots
-            factored = {slot for slot in slots if slot.name in self.probe_result.factored}
-            updates = train_stack(self.context, weights, group, factored, "different")
+            factored = {slot for slot in context.replica.layout.slots if slot.name in probed.factored}
+            updates, states, _ = train_stack(context, weights, group, factored)
         with stage("encoding"):
-            results = updates.merged() if self.merges else updates.rows()
+            if not self._is_finite(updates):
+                raise Unstackable("the stacked result was not finite")
+        return updates, states
+
+    def _is_finite(self, updates: Updates) -> bool:
+        if self.needs == "norms":
+            return all(norm**2 <= LARGEST_SQUARE for norm in updates.norms())
         # The sum is checked, and not the mean, which can dilute one client's huge values into acceptable ones.
-        if not all(is_finite(tensor, update.weight) for update in results for tensor in update.tensors.values()):
-            raise Unstackable("the stacked result was not finite")
-        return updates
+        results = updates.merged() if self.needs == "mean" else updates.rows()
+        return all(is_finite(tensor, update.weight) for update in results for tensor in update.tensors.values())
+
+
+def stack_context(reference: Sequential, calls: CallPlan, is_joint: bool) -> StackContext:
+    sgd_settings = reference.rule.sgd_settings
+    assert sgd_settings
+    return StackContext(reference.replica, reference.objective, sgd_settings, reference.broadcast, calls, is_joint)
 
 
 def train_stack(
-    context: StackContext, weights: Weights, tasks: Sequence[ClientTask], factored: set[Slot], randomness: str
-) -> Stack:
-    """Trains a stack. If a tensor proves unfactorable, it restarts from scratch with a copy of it per client."""
+    context: StackContext, weights: Weights, tasks: Sequence[ClientTask], factored: set[Slot]
+) -> tuple[Updates, States, dict[Slot, int]]:
+    """Returns a stack's updates, its clients' new states, and the rows that each factored tensor saw in the last step.
+
+    If a tensor proves unfactorable, it restarts from scratch with a copy of it per client.
+    """
     while True:
         try:
-            return Stack(context, weights, tasks, factored, randomness).train()
+            updates = (stack := Stack(context, weights, tasks, factored)).train()
+            break
         except Unfactorable as error:
             factored = factored - {error.slot}
+    if not (correction := context.sgd_settings.correction):
+        return updates, {}, stack.rows
+    rows, states = [], States()
+    with stage("encoding"):
+        for task, update in zip(tasks, updates.rows(), strict=True):
+            outcome = correction.outcome(update.delta, len(task.lengths), context.state_of(task), context.broadcast)
+            rows.append(replace(update, tensors={**outcome.extras, **update.tensors}))
+            states[task.client] = {"rule": pack_state(outcome.state)}
+    return Updates(rows), states, stack.rows
 
 
 def failure_reason(error: Exception) -> str:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from covey.core.stopwatch import stage
 from covey.core.tree import has_dense_rows, map_leaves, take_rows
 from covey.engine.job import ClientTask
-from covey.engine.stacked.interception import Unstackable
+from covey.engine.stacked.obstacles import Unstackable
 
 
 class Step(NamedTuple):

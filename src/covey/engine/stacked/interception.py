@@ -1,4 +1,4 @@
-"""Intercepts every torch call of a stacked forward pass, to reroute factored layers and reject unsafe calls."""
+"""Intercepts torch calls inside vmap, to reroute factored layers and random draws, and to reject unsafe calls."""
 
 import math
 from collections.abc import Mapping
@@ -15,70 +15,64 @@ from covey.core import Slot
 from covey.engine.convolutions import conv2d
 from covey.engine.replica import Replica
 from covey.engine.stacked.batching import across_clients, is_per_client
-from covey.engine.stacked.linear import Bias, Weight, linear
+from covey.engine.stacked.calls import METADATA, Call, CallCounter, CallPlan
+from covey.engine.stacked.draws import Draws
+from covey.engine.stacked.factored import Factored, linear
+from covey.engine.stacked.obstacles import NeedsAutograd, Unfactorable, Unstackable
 
-
-class Unstackable(Exception):
-    """These clients cannot be trained together. The message says why."""
-
-
-class Unfactorable(Exception):
-    """This tensor needs a full copy per client."""
-
-    def __init__(self, slot: Slot) -> None:
-        self.slot = slot
-
-
-_METADATA = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda")),
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
-}
+HOOKS = {*(getattr(Tensor, name).__get__ for name in ("grad", "grad_fn")), Tensor.register_hook, Tensor.retain_grad}
 # Under vmap a tensor claims to need no gradient, so code that asks, or hooks into the backward pass, misbehaves.
-_AUTOGRAD = {
-    *(getattr(Tensor, name).__get__ for name in ("requires_grad", "grad", "grad_fn")),
-    *(Tensor.register_hook, Tensor.retain_grad, Tensor.requires_grad_),
-}
+_AUTOGRAD = {*HOOKS, Tensor.requires_grad.__get__, Tensor.requires_grad_}  # type: ignore[attr-defined]
 
 
 class Interception(TorchFunctionMode):
-    """A factored tensor may be used once in a forward pass, as `F.linear`'s weight or bias, and in no other way.
+    """A factored tensor may be used as `F.linear`'s weight, and in no other way.
 
     The module holds a NaN placeholder instead, so a use that escapes interception cannot give a wrong finite result.
     """
 
-    def __init__(self, factored: Mapping[Slot, Weight | Bias], replica: Replica) -> None:
+    def __init__(self, factored: Mapping[Slot, Factored], replica: Replica, plan: CallPlan, draws: Draws) -> None:
         super().__init__()
         self.placeholders = {slot: replica.tensors[slot].new_full((), math.nan).expand(slot.shape) for slot in factored}
         self._slots = {id(placeholder): slot for slot, placeholder in self.placeholders.items()}
-        self._factored = {id(placeholder): factored[slot] for slot, placeholder in self.placeholders.items()}
+        self._factored, self._plan, self._draws = factored, plan, draws
         self.anchor = torch.empty(0, device=replica.device, requires_grad=True)
         """Every factored layer depends on it, so that the backward pass can be made to visit them."""
-        self._channels_last, self._autocast = replica.channels_last, replica.autocast
+        self._autocast = replica.autocast
+        self._forms: dict[Any, Any] = {F.embedding: self._embedding, F.scaled_dot_product_attention: self._attention}
+        if replica.channels_last:
+            self._forms |= {F.conv2d: self._conv2d, F.max_pool2d: self._max_pool2d}
         self.rows: dict[Slot, int] = {}
         """How many rows of each client each factored tensor saw in this forward pass."""
         self.error: Exception | None = None
         """Stored as well as raised, since the model's code may catch it."""
 
-    def begin(self, clients: int) -> None:
-        self._clients, self.rows = clients, {}
+    def begin(self, first: int, lengths: list[int], width: int) -> None:
+        """Begins a forward pass of the clients from `first` on, whose batches are padded from `lengths` to `width`."""
+        self._clients, self._range = len(lengths), slice(first, first + len(lengths))
+        self.lengths, self.width = dict(enumerate(lengths, first)), width
+        self.rows, self.counter = {}, CallCounter(self._plan)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        if func in METADATA:
+            return func(*args, **(kwargs or {}))
         try:
-            if func is F.linear:
-                return self._linear(*args, **kwargs)
             if func in _AUTOGRAD:
-                raise Unstackable("its forward pass inspects or hooks gradients")
-            if func not in _METADATA:
-                self._reject_placeholders(*args, *kwargs.values())
-            if self._channels_last and func in (F.conv2d, F.max_pool2d):
-                return (self._conv2d if func is F.conv2d else self._max_pool2d)(*args, **kwargs)
-            return (self._embedding if func is F.embedding else func)(*args, **kwargs)
+                raise (Unstackable if func in HOOKS else NeedsAutograd)("its forward pass inspects or hooks gradients")
+            return self.call(func, args, kwargs or {}, self.counter.next(func) if self.counter.may_draw(func) else None)
         except (Unstackable, Unfactorable) as error:
             self.error = self.error or error
             raise
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], planned: Call | None) -> Any:
+        if func is F.linear:
+            return self._linear(*args, **kwargs)
+        self._reject_placeholders(*args, *kwargs.values())
+        if planned and planned.draws:
+            return self._draws.call(func, args, kwargs, planned, self.lengths, self.width)
+        return self._forms.get(func, func)(*args, **kwargs)
 
     def _reject_placeholders(self, *arguments: Any) -> None:
         for argument in arguments:
@@ -88,25 +82,34 @@ class Interception(TorchFunctionMode):
                 self._reject_placeholders(*argument)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        client_weight, client_bias = (self._factored.get(id(tensor)) for tensor in (weight, bias))
-        if not isinstance(client_weight, Weight):
-            self._reject_placeholders(input, weight, bias)
+        self._reject_placeholders(input, bias)
+        if not (slot := self._slots.get(id(weight))):
             return F.linear(input, weight, bias)
-        if not isinstance(client_bias, Bias) or self._slots[id(bias)].shape != weight.shape[:1]:
-            client_bias = None
-        self._reject_placeholders(input, None if client_bias else bias)
-        for tensor in (weight, bias) if client_bias else (weight,):
-            if self._slots[id(tensor)] in self.rows:
-                raise Unfactorable(self._slots[id(tensor)])
-            self.rows[self._slots[id(tensor)]] = input.shape[:-1].numel()
+        self.rows[slot] = self.rows.get(slot, 0) + input.shape[:-1].numel()
+        is_fused = bias is None or bias.shape == slot.shape[:1]
         # A factored layer skips autocast: a small correction to a rounded product would be lost.
         with torch.autocast(input.device.type, enabled=False) if self._autocast else nullcontext():
             input = input.to(weight.dtype) if self._autocast else input
-            layer = partial(linear, weight=client_weight, bias=client_bias, anchor=self.anchor)
-            output = across_clients(layer, self._clients, input)
-        return output if client_bias or bias is None else output + bias
+            layer = partial(linear, weight=self._factored[slot], clients=self._range, anchor=self.anchor)
+            output: Tensor = across_clients(layer, self._clients, input, bias if is_fused else None)
+        return output if is_fused or bias is None else output + bias
 
-    def _conv2d(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
+    def _attention(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Attends once for all clients. vmap has no rule for the fused kernels, and would loop."""
+        if not (query.ndim == 4 and query.shape[:1] == key.shape[:1] == value.shape[:1]):
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+        if attn_mask is not None:
+            attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)].expand(len(query), -1, -1, -1)
+
+        def attend(*tensors: Any) -> Tensor:
+            joined: Any = (None if tensor is None else tensor.flatten(0, 1) for tensor in tensors)
+            return F.scaled_dot_product_attention(*joined, *args, **kwargs).unflatten(0, (self._clients, -1))  # type: ignore[no-any-return]
+
+        return across_clients(attend, self._clients, query, key, value, attn_mask)
+
+    def _conv2d(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """Convolves each client separately, so that activations and their gradients stay channels-last throughout.
 
         vmap would run one grouped convolution, and then copy its activations between layouts.
@@ -144,6 +147,8 @@ class Interception(TorchFunctionMode):
         sparse: bool = False,
     ) -> Tensor:
         """Checks ids and freezes the padding row. vmap joins the clients' tables, which would break both."""
+        if not is_per_client(weight) and max_norm is None:
+            return F.embedding(input, weight)
         if max_norm is not None or scale_grad_by_freq:
             raise Unstackable("an embedding has max_norm or scale_grad_by_freq")
 

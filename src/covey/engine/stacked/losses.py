@@ -1,6 +1,7 @@
 """Computes each client's loss from a joint forward pass. A pooled loss would be wrong with class weights or a sum."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from covey.core.metrics import MetricSums
-from covey.core.tree import leaves, map_leaves, take_rows
+from covey.core.tree import map_tensors, take_rows, tensors_of
 from covey.engine.job import ClientTask
 from covey.engine.losses import IGNORED
 from covey.engine.objective import Objective
+from covey.engine.stacked.draws import Draws
 from covey.engine.stacked.feed import Step
 
 
@@ -25,6 +27,8 @@ class Losses(NamedTuple):
     factors: NDArray[np.float64]
     sums: NDArray[np.float64]
     """Two rows, with each client's total loss and its divisor."""
+    used: Sequence[set[int]] = ()
+    """After `gradients`, the outputs that each client's loss has used, if the model has several."""
 
     def gradients(
         self, tensors: Sequence[Tensor], scales: NDArray[np.float64] | None = None, penalty: Tensor | None = None
@@ -44,25 +48,35 @@ def mean_loss(sums: NDArray[np.float64], tasks: Sequence[ClientTask]) -> MetricS
     return metrics
 
 
-def separate_losses(objective: Objective, outputs: Sequence[Any], step: Step) -> Losses:
-    targets = (take_rows(step.targets, rows) for rows in step.real_rows())
-    losses = [objective.loss(*batch) for batch in zip(outputs, targets, step.lengths, strict=True)]
+def separate_losses(objective: Objective, outputs: Sequence[Any], step: Step, draws: Draws | None = None) -> Losses:
+    losses, used = [], [_watch_uses(output) for output in outputs]
+    for client, (output, rows) in enumerate(zip(outputs, step.real_rows(), strict=True)):
+        with draws.of(client) if draws else nullcontext():
+            losses.append(objective.loss(output, take_rows(step.targets, rows), step.lengths[client]))
     terms, sums = torch.stack([loss.value for loss in losses]), np.array([loss.pooled() for loss in losses]).T
-    return Losses(terms, np.arange(len(terms)), np.ones(len(terms)), sums)
+    return Losses(terms, np.arange(len(terms)), np.ones(len(terms)), sums, used)
 
 
-def joined_losses(objective: Objective, output: Any, step: Step) -> Losses:
+def joined_losses(objective: Objective, output: Any, step: Step, draws: Draws | None = None) -> Losses:
     """Returns each client's loss, from an `output` with one row for each row of the step."""
     are_labels = isinstance(step.targets, Tensor) and step.targets.dtype is torch.int64
-    are_scores = are_labels and isinstance(output, Tensor) and output.shape[:1] + output.shape[2:] == step.targets.shape
+    are_scores = are_labels and type(output) is Tensor and output.shape[:1] + output.shape[2:] == step.targets.shape
     if objective.is_plain_cross_entropy and are_scores:
         return _cross_entropies(output, step)
-    pieces = {id(leaf): leaf.split(step.widths) for leaf in leaves(output)}
+    pieces = {id(tensor): tensor.split(step.widths) for tensor in tensors_of(output)}
 
     def client_output(client: int) -> Any:
-        return map_leaves(lambda leaf: pieces[id(leaf)][client][: step.lengths[client]], output)
+        return map_tensors(lambda tensor: pieces[id(tensor)][client][: step.lengths[client]], output)
 
-    return separate_losses(objective, [client_output(client) for client in range(len(step.widths))], step)
+    return separate_losses(objective, [client_output(client) for client in range(len(step.widths))], step, draws)
+
+
+def _watch_uses(output: Any) -> set[int]:
+    """Returns a set, to which the backward pass adds the position of each of the outputs that it goes through."""
+    used, differentiable = set[int](), [tensor for tensor in tensors_of(output) if tensor.requires_grad]
+    for position, tensor in enumerate(differentiable if len(differentiable) > 1 else []):
+        tensor.register_hook(lambda _, position=position: used.add(position))
+    return used
 
 
 def _cross_entropies(output: Tensor, step: Step) -> Losses:

@@ -1,9 +1,8 @@
 """Tests before round 1 whether the experiment can be stacked, and whether that matches the sequential engine."""
 
 import math
-import random
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,30 +13,34 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from covey.core import BUFFERS, DELTA, ClientRule, Key, Layout, Role, Update, Weights
+from covey.core import BUFFERS, DELTA, ClientRule, Key, Layout, Role, Slot, Update, Updates, Weights
 from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
-from covey.core.tree import leaves, map_leaves, take_rows
+from covey.core.randomness import python_draws, torch_draws
+from covey.core.tree import cloned, leaves, map_leaves, take_rows, tensors_of
 from covey.core.update import fault, merged
 from covey.engine.convolutions import torch_kernels_only
-from covey.engine.job import ClientTask
+from covey.engine.job import ClientTask, Job, Needs
 from covey.engine.sequential import Sequential
-from covey.engine.stacked.engine import STACK_BYTES, ProbeResult, failure_reason, train_stack
-from covey.engine.stacked.interception import Unstackable
-from covey.engine.stacked.shortcut import are_close, one_pass
+from covey.engine.stacked.calls import CallPlan, plan_calls
+from covey.engine.stacked.engine import STACK_BYTES, ProbeResult, failure_reason, stack_context, train_stack
+from covey.engine.stacked.joint import are_close
+from covey.engine.stacked.obstacles import NeedsAutograd, Unstackable
+from covey.engine.stacked.shortcut import one_pass
 from covey.engine.stacked.stack import StackContext
 from covey.engine.trial import activation_bytes
 
 _KEY = Key(0).fold("probe")
 
 
-def probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTask], merge: bool) -> ProbeResult:
+def probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTask], job: Job) -> ProbeResult:
     """Trains two clients both ways, or raises `Unstackable` with the reason. Reseeds the global generators."""
     _check_supported(reference.rule, reference.replica.module, reference.replica.layout)
     weights = _perturbed(weights, reference.replica.layout)
+    pair = [replace(task, key=_KEY.fold(index)) for index, task in enumerate(pair)]
     try:
         with warnings.catch_warnings(action="ignore"), torch_kernels_only():
-            return _run_probe(_with_sensitive_lr(reference, weights, pair[0]), weights, pair, merge)
+            return _run_probe(_with_sensitive_lr(reference, weights, pair[0]), weights, pair, job)
     except Exception as error:
         if is_out_of_memory(error):  # otherwise free memory would decide the engine
             raise
@@ -68,42 +71,98 @@ def _with_sensitive_lr(reference: Sequential, weights: Weights, task: ClientTask
     return engine
 
 
-def _run_probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTask], merge: bool) -> ProbeResult:
-    layout, sgd = reference.replica.layout, reference.rule.sgd_settings
-    assert sgd
-    context = StackContext(reference.replica, reference.objective, sgd)
+def _run_probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTask], job: Job) -> ProbeResult:
+    context = stack_context(reference, CallPlan(), is_joint=False)
     first, second = (next(iter(task.batches()))[0] for task in pair)
     _KEY.seed_globals()
-    rng_state = _python_rng_state()
+    python_state = python_draws()
     example_bytes = activation_bytes(reference, weights, pair[0])
-    if _python_rng_state() != rng_state:
+    if python_draws() != python_state:
         raise Unstackable("its forward pass draws from Python's or NumPy's generator, which all clients would share")
     # Some models mix examples only in a large batch, as experts with a fixed capacity do.
     repeats = min(64, max(1, STACK_BYTES // 8 // max(example_bytes * pair[0].lengths[0], 1)))
     apart = _keeps_examples_apart(context, weights, first, second, repeats)
-    expected = [reference.train(task, weights)[0] for task in pair]
-    if any(map(fault, expected)):
-        raise Unstackable("the probe's clients did not train to finite values")
 
-    if merge and apart and sgd.is_plain and reference.rule.schedule.steps == 1:
-        with suppress(Unstackable):  # vmap may still work, or else gives the reason
-            before = torch.get_rng_state()
+    if job.needs == "mean" and apart and context.sgd_settings.is_plain and reference.rule.schedule.steps == 1:
+        expected = _expected(reference, weights, pair)
+        with suppress(Unstackable):  # a stack may still work, or else gives the reason
             together = one_pass(context, weights, pair)
-            if torch.get_rng_state().equal(before):  # with dropout the masks differ, so the check above must suffice
-                _compare(layout, weights, together, merged(expected)[0])
+            if together.delta.equal(one_pass(context, weights, [replace(t, key=_KEY) for t in pair]).delta):
+                _compare(context.replica.layout, weights, together, merged(expected)[0])
+            # Otherwise dropout's masks differ from those of the sequential engine, and the check above must suffice.
             return ProbeResult(apart, True, {}, example_bytes)
 
-    candidates = {slot for slot in layout[Role.TRAINED] if len(slot.shape) in (1, 2) and sgd.is_plain}
-    factored = set(train_stack(context, weights, pair, candidates, "same").interception.rows)
-    # The pair shares a key, so with randomness "same" dropout draws the masks of the sequential runs.
-    pair[0].key.fold("globals").seed_globals()
-    stack = train_stack(context, weights, pair, factored, "same")
-    for stacked, sequential in zip(stack.rows(), expected, strict=True):
-        _compare(layout, weights, stacked, sequential)
-    if merge:
-        _compare(layout, weights, stack.merged()[0], merged(expected)[0])
-    rows = {slot.name: count / pair[0].lengths[-1] for slot, count in stack.interception.rows.items()}
-    return ProbeResult(apart, False, rows, example_bytes)
+    calls = _plan_calls(context, weights, pair[0], apart)
+    result = ProbeResult(apart, False, {}, example_bytes, calls)
+    try:
+        return _tested(result, reference, weights, pair, job.needs)
+    except Exception as error:
+        if is_out_of_memory(error) or (isinstance(error, Unstackable) and not isinstance(error, NeedsAutograd)):
+            raise
+        if calls.mixing:
+            raise Unstackable(f"its forward pass reads a value of the whole batch, by {calls.mixing}") from error
+        if not apart:
+            raise Unstackable(f"an example's output depends on its batch, and {failure_reason(error)}") from error
+        if job.privacy:
+            raise Unstackable("it would need one batch for several clients, whom privacy must keep apart") from error
+    return _tested(replace(result, is_joint=True), reference, weights, pair, job.needs)
+
+
+def _plan_calls(context: StackContext, weights: Weights, task: ClientTask, apart: bool) -> CallPlan:
+    replica, objective, (inputs, targets) = context.replica, context.objective, next(iter(task.batches()))
+
+    def forward_pass(copies: int) -> Callable[[], Any]:
+        batch = map_leaves(lambda leaf: torch.cat([leaf[:1]] * copies), inputs) if apart else cloned(inputs)
+        return partial(objective.forward, replica.module, batch)
+
+    replica.reset(weights)
+    calls = plan_calls([forward_pass(2), forward_pass(3)], replica.parameters)
+    replica.reset(weights)
+    output, before = objective.forward(replica.module, inputs), torch_draws()
+    objective.loss(output, targets)
+    return replace(calls, loss_draws=not torch_draws().equal(before))
+
+
+def _tested(
+    result: ProbeResult, reference: Sequential, weights: Weights, pair: Sequence[ClientTask], needs: Needs
+) -> ProbeResult:
+    """Compares a stack with the sequential engine, and fills in the tensors that can be factored."""
+    context, layout = stack_context(reference, result.calls, result.is_joint), reference.replica.layout
+    has_penalty = context.sgd_settings.penalty
+    candidates = {slot for slot in layout[Role.TRAINED] if len(slot.shape) == 2 and not has_penalty}
+    factored = set(train_stack(context, weights, pair, candidates)[2])
+
+    def compare(tasks: Sequence[ClientTask]) -> dict[Slot, int]:
+        expected = _expected(reference, weights, tasks)
+        updates, _, rows = train_stack(context, weights, tasks, factored)
+        for stacked, sequential in zip(updates.rows(), expected, strict=True):
+            _compare(layout, weights, stacked, sequential)
+        if needs != "rows":
+            _compare(layout, weights, merged(updates.merged())[0], merged(expected)[0])
+        if needs == "norms" and not np.allclose(updates.norms(), Updates(updates.rows()).norms(), 1e-2, 1e-6):
+            raise Unstackable("in the probe, stacking gave an update another norm than training one by one")
+        return rows
+
+    result = replace(result, factored={slot.name: n / pair[0].lengths[-1] for slot, n in compare(pair).items()})
+    if result.keeps_examples_apart and result.calls.drawing and pair[0].lengths[0] > 1:
+        try:
+            compare([pair[0], _without_first_example(pair[1])])
+        except Unstackable:  # padding would change what a client draws
+            return replace(result, keeps_examples_apart=False)
+    return result
+
+
+def _expected(reference: Sequential, weights: Weights, tasks: Sequence[ClientTask]) -> list[Update]:
+    expected = [reference.train(task, weights)[0] for task in tasks]
+    if any(map(fault, expected)):
+        raise Unstackable("the probe's clients did not train to finite values")
+    return expected
+
+
+def _without_first_example(task: ClientTask) -> ClientTask:
+    first, *later = task.batches()
+    lengths = [task.lengths[0] - 1, *task.lengths[1:]]
+    return replace(task, lengths=lengths, batches=lambda: cloned([take_rows(first, slice(1, None)), *later]))
 
 
 def _check_supported(rule: ClientRule, module: nn.Module, layout: Layout) -> None:
@@ -132,10 +191,6 @@ def _perturbed(weights: Weights, layout: Layout) -> Weights:
     return Weights(trained, weights.buffers)
 
 
-def _python_rng_state() -> object:
-    return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
-
-
 def _keeps_examples_apart(context: StackContext, weights: Weights, first: Any, second: Any, repeats: int) -> bool:
     """Tests that an example's output and gradient do not depend on the rest of its batch, or on the batch size."""
     replica, rows = context.replica, len(next(leaves(first)))
@@ -146,7 +201,7 @@ def _keeps_examples_apart(context: StackContext, weights: Weights, first: Any, s
             replica.module.eval()
         _KEY.seed_globals()
         inputs = map_leaves(lambda *arrays: torch.cat(arrays), *parts)
-        outputs = list(leaves(context.objective.forward(replica.module, inputs)))
+        outputs = tensors_of(context.objective.forward(replica.module, inputs))
         if any(len(output) != len(next(leaves(inputs))) for output in outputs):
             raise Unstackable("its outputs do not have one row per example")
         outputs = [output[compared] for output in outputs]

@@ -15,26 +15,29 @@ from torch.overrides import TorchFunctionMode
 from covey.core import BUFFERS, DELTA, Role, Update, Weights
 from covey.core.kernels.winograd import Tile
 from covey.core.randomness import torch_draws
-from covey.core.tree import cloned, leaves, take_rows
+from covey.core.tree import cloned, take_rows
 from covey.engine.job import ClientTask
+from covey.engine.stacked.calls import VALUE_READS
 from covey.engine.stacked.feed import steps
-from covey.engine.stacked.interception import Unstackable
+from covey.engine.stacked.joint import same_alone
 from covey.engine.stacked.losses import joined_losses, mean_loss
+from covey.engine.stacked.obstacles import Unstackable
 from covey.engine.stacked.stack import StackContext
 
-_VALUE_READS = {"__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "_pack_padded_sequence"}
-_UNSAFE_CALLS = {*_VALUE_READS, "register_hook"}
+_UNSAFE_CALLS = {*VALUE_READS, "register_hook"}
 
 
 def one_pass(context: StackContext, weights: Weights, tasks: Sequence[ClientTask]) -> Update:
     """Returns the clients' mean update. They share weights, so their mean gradient is that of their mean loss."""
     replica, objective = context.replica, context.objective
     replica.reset(weights)
+    tasks[0].key.fold("stack").seed_globals()
     [step] = steps(tasks, padded=False)
-    last, draws = cloned(take_rows(step.inputs, step.real_rows()[-1])), torch_draws()
+    rows, draws = step.real_rows()[-1], torch_draws()  # the last client's rows follow all others
+    last = cloned(take_rows(step.inputs, rows))
     with _MixingDetector() as detector:
         output = objective.forward(replica.module, step.inputs)
-    if detector.triggered or (torch_draws().equal(draws) and not _same_alone(context, last, output)):
+    if detector.triggered or (torch_draws().equal(draws) and not _same_alone(context, last, rows, output)):
         raise Unstackable("its forward pass depends on the values of the whole batch")
     has_moved = any(replica.change_since(weights.trained).aminmax())  # several times as fast as comparing
     if has_moved or not replica.read(Role.AVERAGED).equal(weights.buffers) or replica.attributes.changed():
@@ -65,16 +68,9 @@ class _MixingDetector(TorchFunctionMode):
 
 
 @torch.no_grad()
-def _same_alone(context: StackContext, inputs: Any, output: Any) -> bool:
-    """Checks that the last client, whose rows follow all others, gets the same output alone as in the joint pass."""
-    alone = list(leaves(context.objective.forward(context.replica.module, inputs)))
-    joint = [leaf[-len(expected) :] for leaf, expected in zip(leaves(output), alone, strict=True)]
-    return are_close(joint, alone, 3e-2 if context.replica.autocast else 1e-3)
-
-
-def are_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = 1e-4) -> bool:
-    pairs = zip(actual, expected, strict=True)
-    return all((one.double() - other.double()).norm() <= tolerance * other.double().norm() for one, other in pairs)
+def _same_alone(context: StackContext, inputs: Any, rows: slice, output: Any) -> bool:
+    replica = context.replica
+    return same_alone(output, rows, context.objective.forward(replica.module, inputs), replica.autocast)
 
 
 def _has_custom_backward(loss: Tensor) -> bool:

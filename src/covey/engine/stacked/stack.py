@@ -1,9 +1,9 @@
-"""Trains clients in lockstep under vmap."""
+"""Trains clients in lockstep."""
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
@@ -11,132 +11,187 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import BUFFERS, DELTA, Role, SGDSettings, Slot, Update, Updates, Weights
-from covey.core.layout import as_real
-from covey.core.tree import map_leaves
+from covey.core import Role, SGDSettings, Slot, State, Weights
+from covey.core.randomness import python_draws, torch_draws
+from covey.core.tree import cloned, map_leaves, map_tensors, take_rows, to_device
 from covey.engine.job import ClientTask
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
 from covey.engine.stacked.batching import for_each_client
+from covey.engine.stacked.calls import CallPlan
+from covey.engine.stacked.copies import Copies, first, repeated
+from covey.engine.stacked.draws import Draws
+from covey.engine.stacked.factored import Factored
 from covey.engine.stacked.feed import Step, steps
-from covey.engine.stacked.interception import Interception, Unstackable
-from covey.engine.stacked.linear import Bias, Weight
-from covey.engine.stacked.losses import Losses, joined_losses, mean_loss, separate_losses
+from covey.engine.stacked.interception import Interception
+from covey.engine.stacked.joint import JointPass, same_alone
+from covey.engine.stacked.losses import Losses, joined_losses, separate_losses
+from covey.engine.stacked.obstacles import Unfactorable, Unstackable
+from covey.engine.stacked.updates import StackedUpdates
+from covey.engine.user_state import unpack_state
 
 
 @dataclass(frozen=True)
 class StackContext:
-    """What all stacks of a worker share."""
+    """What all stacks of a block share."""
 
     replica: Replica
     objective: Objective
     sgd_settings: SGDSettings
+    broadcast: State = field(default_factory=dict)
+    """The state of the client rule's server half."""
+    calls: CallPlan = field(default_factory=CallPlan)
+    is_joint: bool = False
+    """Whether the model runs on one large batch. Otherwise all of its forward pass runs under vmap."""
+
+    def state_of(self, task: ClientTask) -> State:
+        return to_device(unpack_state((task.state or {}).get("rule", {})), self.replica.device)  # type: ignore[no-any-return]
 
 
-class Stack(Updates):
-    """Trains several clients at once, and holds their updates.
+class Stack:
+    """Trains several clients at once. Each trained tensor is either factored or has a copy per client.
 
-    Each trained tensor is either factored or has a copy per client, on a new first axis. `tasks` are sorted by most
-    steps first, so the active clients are always a prefix. A short batch is padded with its first row, which never
-    reaches the loss. The caller ensures that only models that keep examples apart get padding.
+    `tasks` are sorted by most steps first, so the active clients are always a prefix. A short batch is padded with its
+    first row, which never reaches the loss. The caller ensures that only models that keep examples apart get padding.
     """
 
     def __init__(
-        self, context: StackContext, weights: Weights, tasks: Sequence[ClientTask], factored: set[Slot], randomness: str
+        self, context: StackContext, weights: Weights, tasks: Sequence[ClientTask], factored: set[Slot]
     ) -> None:
-        self._replica, self._objective, self._sgd = context.replica, context.objective, context.sgd_settings
-        self._tasks, self._randomness, self._layout = tasks, randomness, context.replica.layout
-        replica, lr, clients, max_steps = context.replica, self._sgd.lr, len(tasks), len(tasks[0].lengths)
+        self._context, self._tasks, self._replica, self._sgd = context, tasks, context.replica, context.sgd_settings
+        replica, layout, sgd, clients = self._replica, self._replica.layout, self._sgd, len(tasks)
         replica.reset(weights)
-        self._start = self._views(weights.trained)
-        self._factored: dict[Slot, Weight | Bias] = {
-            slot: Weight(start, clients, lr, max_steps) if start.ndim == 2 else Bias(start, clients, lr)
-            for slot, start in self._start.items()
-            if slot in factored
-        }
-        self._copies = {slot: _copies(start, clients) for slot, start in self._start.items() if slot not in factored}
-        self._buffers = {slot: _copies(replica.tensors[slot], clients) for slot in self._layout[Role.AVERAGED]}
-        self._velocities: dict[Slot, Tensor] = {}
-        self._rows, self._merged = [], list[Update]()
+        self._start = dict(zip(layout[Role.TRAINED], layout.split(Role.TRAINED, weights.trained), strict=True))
+        self._factored: dict[Slot, Factored] = {}
+        self._copies: dict[Slot, Copies] = {}
+        for (slot, start), correction in zip(self._start.items(), self._corrections(weights), strict=True):
+            if slot in factored:
+                self._factored[slot] = Factored(start, clients, len(tasks[0].lengths), sgd, correction)
+            else:
+                self._copies[slot] = Copies(start, repeated(start, clients), sgd, correction)
+        self._buffers = {slot: repeated(replica.tensors[slot], clients) for slot in layout[Role.AVERAGED]}
         self._loss_sums = np.zeros((2, clients))
         """Each client's total loss, and its divisor."""
-        self.interception = Interception(self._factored, replica)
+        self._draws = Draws([task.key.fold("globals") for task in tasks], replica.device)
+        self._interception = Interception(self._factored, replica, context.calls, self._draws)
 
-    def train(self) -> "Stack":
+    @property
+    def rows(self) -> dict[Slot, int]:
+        return self._interception.rows
+
+    def train(self) -> StackedUpdates:
+        replica, draws = self._replica, (torch_draws(), python_draws())
         with torch.no_grad():
             # A closure or a plain list may still point at the module's original tensors. NaN exposes any use.
-            for slot in (*self._start, *self._buffers):
+            for slot in (*self._start, *(() if self._context.is_joint else self._buffers)):
                 if slot.dtype.is_floating_point:
-                    self._replica.tensors[slot].fill_(math.nan)
-        with warnings.catch_warnings(), self._replica.substituted(self.interception.placeholders):
+                    replica.tensors[slot].fill_(math.nan)
+        leaves: dict[Slot, Tensor] = {}
+        with warnings.catch_warnings(), replica.substituted(self._interception.placeholders):
             warnings.filterwarnings("ignore", "There is a performance drop")
-            for step in steps(self._tasks, padded=True):
-                self._step(step)
-        if changed := self._replica.attributes.changed():
+            active = 0
+            for number, step in enumerate(steps(self._tasks, padded=True)):
+                if active != (active := len(step.lengths)):
+                    leaves = {slot: c.values[:active].detach().requires_grad_() for slot, c in self._copies.items()}
+                self._step(step, leaves, is_first=not number)
+        if changed := replica.attributes.changed():
             raise Unstackable(f"its forward pass sets the attribute {changed!r}")
-        return self
+        if not torch_draws().equal(draws[0]) or python_draws() != draws[1]:
+            raise Unstackable("it draws random numbers that all its clients would share")
+        if self._context.is_joint and (replica.unsent_changes(thorough=False) or self._has_changed_buffers()):
+            raise Unstackable("its forward pass changes the model")
+        tensors = {slot: self._factored.get(slot) or self._copies[slot] for slot in self._start}
+        return StackedUpdates(replica, self._tasks, tensors, list(self._buffers.values()), self._loss_sums)
 
-    def rows(self) -> list[Update]:
-        self._rows = self._rows or [self._row(index) for index in range(len(self._tasks))]
-        return self._rows
+    def _corrections(self, weights: Weights) -> list[Tensor] | list[None]:
+        """Returns each trained tensor's part of the clients' corrections."""
+        if not (correction := self._sgd.correction):
+            return [None] * len(self._start)
+        matrix = weights.trained.new_empty(len(self._tasks), len(weights.trained))
+        for task, row in zip(self._tasks, matrix, strict=True):
+            correction.write(self._context.state_of(task), self._context.broadcast, row)
+        parts = matrix.split_with_sizes([slot.size for slot in self._start], 1)
+        return [part.view(len(matrix), *slot.shape) for slot, part in zip(self._start, parts, strict=True)]
 
-    def merged(self) -> list[Update]:
-        self._merged = self._merged or [self._weighted_mean()]
-        return self._merged
+    def _has_changed_buffers(self) -> bool:
+        return not all(self._replica.current(slot).equal(stacked[0]) for slot, stacked in self._buffers.items())
 
-    def _views(self, vector: Tensor) -> dict[Slot, Tensor]:
-        return dict(zip(self._layout[Role.TRAINED], self._layout.split(Role.TRAINED, vector), strict=True))
-
-    def _row(self, index: int) -> Update:
-        delta = self._layout.empty(Role.TRAINED, self._replica.device)
-        for slot, view in self._views(delta).items():
-            if slot in self._factored:
-                view.copy_(self._factored[slot].delta(index))
-            else:
-                torch.sub(self._start[slot], self._copies[slot][index], out=view)
-        buffers = (stacked[index] for stacked in self._buffers.values())
-        return self._update(slice(index, index + 1), self._tasks[index].weight(), delta, buffers)
-
-    def _weighted_mean(self) -> Update:
-        weights = torch.tensor([task.weight() for task in self._tasks], dtype=torch.float64)
-        delta = self._layout.empty(Role.TRAINED, self._replica.device)
-        shares = (weights / weights.sum()).to(delta.device)
-        for slot, view in self._views(delta).items():
-            if slot in self._factored:
-                view.copy_(self._factored[slot].weighted_delta(shares.to(delta)))
-            else:
-                view.copy_(torch.tensordot(shares.to(delta), self._start[slot] - self._copies[slot], dims=1))
-        buffers = (torch.tensordot(shares, as_real(stacked).double(), dims=1) for stacked in self._buffers.values())
-        return self._update(slice(None), weights.sum().item(), delta, buffers)
-
-    def _update(self, clients: slice, weight: float, delta: Tensor, buffers: Iterable[Tensor]) -> Update:
-        tasks = self._tasks[clients]
-        metrics = mean_loss(self._loss_sums[:, clients], tasks)
-        tensors = {DELTA: delta, BUFFERS: self._replica.flatten(Role.AVERAGED, buffers)}
-        return Update(tuple(task.client for task in tasks), weight, tensors, metrics)
-
-    def _step(self, step: Step) -> None:
-        active = len(step.lengths)
-        copies = {slot: stacked[:active].detach().requires_grad_() for slot, stacked in self._copies.items()}
-        buffers = {slot: stacked[:active] for slot, stacked in self._buffers.items()}
-        inputs = map_leaves(lambda leaf: leaf.unflatten(0, (active, step.widths[0])), step.inputs)
-        self.interception.begin(active)
+    def _step(self, step: Step, leaves: dict[Slot, Tensor], is_first: bool) -> None:
+        active, sgd = len(step.lengths), self._sgd
+        for weight in self._factored.values():
+            weight.begin_step(active)
         try:
-            output = for_each_client(self._forward, active, self._randomness, inputs, copies | buffers)
+            losses = (
+                self._joint_losses(step, leaves, is_first) if self._context.is_joint else self._losses(step, leaves)
+            )
         finally:
-            if self.interception.error:
-                raise self.interception.error
-        losses = self._losses(output, step)
-        penalty = torch.vmap(self._penalty)(copies).sum() if self._sgd.penalty else None
-        gradients = losses.gradients([*copies.values(), self.interception.anchor], penalty=penalty)
+            if self._interception.error:
+                raise self._interception.error
+        penalty = torch.vmap(self._penalty)(leaves).sum() if sgd.penalty else None
+        gradients = losses.gradients([*leaves.values(), self._interception.anchor], penalty=penalty)
         self._loss_sums[:, :active] += losses.sums
-        if copies:
-            self._sgd_step({slot: g for slot, g in zip(copies, gradients, strict=False) if g is not None}, active)
+        for copies, gradient in zip(self._copies.values(), gradients, strict=False):
+            copies.gradients = gradient
+        if sgd.moves_without_gradient:  # torch skips a tensor that has no gradient, and here its zeros would move it
+            if any(used != losses.used[0] for used in losses.used):
+                raise Unstackable("the loss leaves out an output for some clients, under momentum, decay or FedProx")
+            for slot, weight in self._factored.items():
+                if not weight.pending:
+                    raise Unfactorable(slot)
+        tensors: list[Factored | Copies] = [*self._factored.values(), *self._copies.values()]
+        with torch.no_grad():
+            factors = None
+            if sgd.max_grad_norm:
+                factors = sgd.clip_factor(
+                    torch.as_tensor(sum(each.squared_gradient_norms() for each in tensors)).sqrt()
+                )
+            for each in tensors:
+                each.step(active, factors)
+
+    def _losses(self, step: Step, leaves: dict[Slot, Tensor]) -> Losses:
+        active, width, objective = len(step.lengths), step.widths[0], self._context.objective
+        inputs = map_leaves(lambda leaf: leaf.unflatten(0, (active, width)), step.inputs)
+        self._interception.begin(0, step.lengths, width)
+        tensors = leaves | {slot: first(stacked, active) for slot, stacked in self._buffers.items()}
+        output = for_each_client(self._forward, active, inputs, tensors)
+        if isinstance(output, Tensor) and output.ndim > 1 and output.shape[1] == width:
+            return joined_losses(objective, output.flatten(0, 1), step, self._loss_draws)
+        rows = (client if length == width else (client, slice(length)) for client, length in enumerate(step.lengths))
+        return separate_losses(objective, [map_tensors(itemgetter(i), output) for i in rows], step, self._loss_draws)
 
     def _forward(self, inputs: Any, tensors: dict[Slot, Tensor]) -> Any:
         """Runs one client's forward pass, inside vmap."""
-        with self._replica.substituted(tensors), self.interception:
-            return self._objective.forward(self._replica.module, inputs)
+        with self._replica.substituted(tensors), self._interception:
+            return self._context.objective.forward(self._replica.module, inputs)
+
+    def _joint_losses(self, step: Step, leaves: dict[Slot, Tensor], is_first: bool) -> Losses:
+        """Any client in doubt is run again alone. So is the last in the first step, as its rows follow all others."""
+        width, inputs, states = step.widths[0], cloned(step.inputs), dict(self._draws.states)
+        output, suspects = self._joint_pass(step.inputs, leaves, 0, step.lengths, width)
+        calls, states, self._draws.states = self._interception.counter.counts, self._draws.states, states
+        for client in sorted(suspects | {len(step.lengths) - 1} if is_first else suspects):
+            rows, own = slice(client * width, (client + 1) * width), slice(client, client + 1)
+            with torch.no_grad():
+                alone, _ = self._joint_pass(
+                    take_rows(inputs, rows), take_rows(leaves, own), client, step.lengths[own], width
+                )
+                is_same = same_alone(output, rows, alone, self._replica.autocast)
+            if not is_same or self._interception.counter.counts != calls:
+                raise Unstackable("its forward pass depends on the values of the whole batch")
+        self._draws.states = states
+        return joined_losses(self._context.objective, output, step, self._loss_draws)
+
+    def _joint_pass(
+        self, inputs: Any, leaves: dict[Slot, Tensor], first: int, lengths: list[int], width: int
+    ) -> tuple[Any, set[int]]:
+        self._interception.begin(first, lengths, width)
+        joint = JointPass(self._interception, leaves)
+        with self._replica.substituted(joint.placeholders), joint:
+            return self._context.objective.forward(self._replica.module, inputs), joint.suspects
+
+    @property
+    def _loss_draws(self) -> Draws | None:
+        return self._draws if self._context.calls.loss_draws else None
 
     def _penalty(self, copies: dict[Slot, Tensor]) -> Tensor:
         """Computes one client's penalty, inside vmap."""
@@ -144,31 +199,3 @@ class Stack(Updates):
         parameters = {slot: tensor for slot, tensor in self._replica.tensors.items() if slot.is_parameter}
         now, start = ({slot.name: t for slot, t in (parameters | trained).items()} for trained in (copies, self._start))
         return self._sgd.penalty(now, start)
-
-    def _losses(self, output: Any, step: Step) -> Losses:
-        width = step.widths[0]
-        if isinstance(output, Tensor) and output.ndim > 1 and output.shape[1] == width:
-            return joined_losses(self._objective, output.flatten(0, 1), step)
-        rows = (client if length == width else (client, slice(length)) for client, length in enumerate(step.lengths))
-        return separate_losses(self._objective, [map_leaves(itemgetter(index), output) for index in rows], step)
-
-    @torch.no_grad()
-    def _sgd_step(self, gradients: dict[Slot, Tensor], active: int) -> None:
-        # Sequentially, a tensor that the loss does not use has no gradient and is skipped. Here its zeros may move it.
-        moves_without_gradient = self._sgd.momentum or self._sgd.weight_decay or self._sgd.proximal
-        may_skip = moves_without_gradient and not self._objective.is_plain_cross_entropy
-        if may_skip and not all(gradient.reshape(active, -1).any(1).all() for gradient in gradients.values()):
-            raise Unstackable("the loss does not use a tensor for some clients, under momentum, decay or FedProx")
-        if self._sgd.max_grad_norm:
-            norms = torch.stack([gradient.reshape(active, -1).norm(dim=1) for gradient in gradients.values()])
-            factor = self._sgd.clip_factor(norms.norm(dim=0))
-            gradients = {slot: grad * factor.view(-1, *[1] * len(slot.shape)) for slot, grad in gradients.items()}
-        for slot, gradient in gradients.items():
-            if self._sgd.momentum and slot not in self._velocities:
-                self._velocities[slot] = torch.zeros_like(self._copies[slot])
-            velocity = self._velocities[slot][:active] if self._sgd.momentum else None
-            self._sgd.step(self._copies[slot][:active], gradient, velocity, self._start[slot])
-
-
-def _copies(tensor: Tensor, clients: int) -> Tensor:
-    return tensor.expand(clients, *tensor.shape).clone(memory_format=torch.contiguous_format)

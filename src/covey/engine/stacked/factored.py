@@ -1,0 +1,261 @@
+"""A linear layer's weight for each client of a stack, whose gradient is never materialized.
+
+A step's gradient is G^T A, where A holds the rows that the client feeds to the layer, and G the gradients of the output
+rows. SGD is linear in its gradients, also with momentum, decay, a proximal term and a correction D. So after t steps
+
+    the client's weight = kept[t] * W - drift[t] * D - sum over the steps s < t of response[t - s] * G_s^T A_s,
+
+where W is shared, and the scalars depend only on the settings. The layer's output is then one large product with W for
+all clients, and a small one with the factors for each. Once these outgrow the matrix, they are multiplied out.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from covey.core import SGDSettings
+from covey.core.kernels.products import dots, outer_sum, project, rounded_up
+from covey.engine.stacked.copies import Copies, first
+
+_NORM_SLACK = 16
+"""In units of rounding, what is added to a squared norm that comes from factors, whose terms may cancel."""
+
+
+class _Scalars(NamedTuple):
+    kept: NDArray[np.float64]
+    response: NDArray[np.float64]
+    drift: NDArray[np.float64]
+
+
+@functools.lru_cache(8)
+def _scalars(sgd: SGDSettings, steps: int) -> tuple[_Scalars, _Scalars]:
+    """Returns the scalars of the weight and of the velocity, by running SGD on W, one gradient and D in turn."""
+    start, impulse, correction = torch.diag(torch.tensor([1.0, -1.0, -1.0], dtype=torch.float64))
+    weights, velocities = torch.zeros(2, steps + 1, 3, dtype=torch.float64)
+    weights[0], velocity = start, None
+    for step in range(1, steps + 1):
+        weight = weights[step].copy_(weights[step - 1])
+        if (velocity := sgd.step(weight, impulse * (step == 1), velocity, start)) is not None:
+            velocities[step] = velocity
+        weight.sub_(correction, alpha=sgd.lr)
+    return _Scalars(*weights.numpy().T), _Scalars(*velocities.numpy().T)
+
+
+class Factored:
+    """Has the methods of `Copies`, and the layer's forward and backward pass."""
+
+    def __init__(self, start: Tensor, clients: int, steps: int, sgd: SGDSettings, corrections: Tensor | None) -> None:
+        self.start, self._sgd, self._steps, self._corrections = start, sgd, steps, corrections
+        # Beyond this many rows, reading the factors costs more than reading and writing a matrix per client.
+        self._max_rows = start.numel() // sum(start.shape)
+        self._weight, self._velocity = _scalars(sgd, min(steps, self._max_rows + 1))
+        self._inputs = start.new_empty(clients, 0, start.shape[1])
+        self._gradients = start.new_empty(clients, 0, start.shape[0])
+        self._step_of_row: list[int] = []
+        self._rows, self._taken = [0] * clients, [0] * clients
+        """How many rows each client has in the factors, and from how many steps."""
+        self._responses: Tensor | None = None
+        """For each row of an active client, unless all are `lr`."""
+        self._dense: Copies | None = None
+        """The weights of the leading clients, once their factors are multiplied out."""
+        self.pending: list[tuple[Tensor, Tensor]] = []
+        """This step's inputs and output gradients, for each use of the layer that the loss has reached."""
+
+    def forward(self, inputs: Tensor, clients: slice) -> Tensor:
+        if self._dense:
+            return dots(inputs, self._dense.values[clients])
+        outputs = self._product(inputs, self.start.T, self._inputs, self._gradients, clients)
+        if self._corrections is not None and (taken := self._taken[0]):
+            outputs.sub_(dots(inputs, self._corrections[clients]), alpha=self._weight.drift[taken])
+        return outputs
+
+    def backward(self, gradients: Tensor, clients: slice) -> Tensor:
+        if self._dense:
+            return torch.bmm(gradients, self._dense.values[clients])
+        outgoing = self._product(gradients, self.start, self._gradients, self._inputs, clients)
+        if self._corrections is not None and (taken := self._taken[0]):
+            outgoing.baddbmm_(gradients, self._corrections[clients], alpha=-self._weight.drift[taken])
+        return outgoing
+
+    def squared_gradient_norms(self) -> Tensor | float:
+        return sum(self._squared_norms(*self._joined_pending(), slack=0)) if self.pending else 0.0
+
+    def step(self, active: int, clip_factors: Tensor | None) -> None:
+        """Under any but plain SGD, the loss must have reached the layer."""
+        if not self.pending:
+            return
+        inputs, gradients = self._joined_pending()
+        self.pending = []
+        if clip_factors is not None:
+            gradients = gradients * clip_factors[:, None, None]
+        if not self._dense:
+            self._append(inputs, gradients)
+        elif self._sgd.moves_without_gradient:
+            self._dense.gradients = torch.bmm(gradients.mT, inputs)
+            self._dense.step(active, None)
+        else:
+            first(self._dense.values, active).baddbmm_(gradients.mT, inputs, alpha=-self._sgd.lr)
+
+    def begin_step(self, active: int) -> None:
+        """Multiplies the active clients' factors out, if they have outgrown the matrix."""
+        rows, taken = self._rows[0], self._taken[0]
+        if rows <= self._max_rows:
+            return
+        inputs, gradients = self._inputs[:active, :rows], self._gradients[:active, :rows]
+
+        def matrices(scalars: _Scalars) -> Tensor:
+            scaled = gradients * self._tensor(scalars.response[taken - np.array(self._step_of_row)])[:, None]
+            return torch.baddbmm(self.start, scaled.mT, inputs, beta=scalars.kept[taken], alpha=-1)
+
+        self._dense = Copies(self.start, matrices(self._weight), self._sgd, self._corrections)
+        if self._corrections is not None:
+            self._dense.values.sub_(self._corrections[:active], alpha=self._weight.drift[taken])
+        if self._sgd.momentum:
+            self._dense.velocities = matrices(self._velocity)
+        self._rows[:active] = self._taken[:active] = [0] * active
+
+    def write_delta(self, client: int, out: Tensor) -> None:
+        if self._dense and client < len(self._dense.values):
+            return self._dense.write_delta(client, out)
+        rows, taken = self._rows[client], self._taken[client]
+        responses = self._tensor(self._weight.response[taken - np.array(self._step_of_row[:rows], int)])
+        torch.mm((self._gradients[client, :rows] * responses[:, None]).T, self._inputs[client, :rows], out=out)
+        if lost := 1 - self._weight.kept[taken]:
+            out.add_(self.start, alpha=lost)
+        if self._corrections is not None:
+            out.add_(self._corrections[client], alpha=self._weight.drift[taken])
+        return None
+
+    def weighted_delta(self, shares: Tensor) -> Tensor:
+        """For all the factored clients together this is a single product."""
+        assert self._corrections is None
+        scales, capacity = self._final_responses() * shares[:, None], self._inputs.shape[1]
+        if min(self._rows) == capacity:  # equal clients leave no gaps
+            delta = outer_sum((self._gradients * scales[:, :, None]).flatten(0, 1), self._inputs.flatten(0, 1))
+        else:
+            used = np.flatnonzero(np.arange(capacity) < np.array(self._rows)[:, None])
+            # Padding with zero-weight rows to the kernel's preferred size saves it a copy.
+            rows = torch.from_numpy(np.concatenate([used, used[:1].repeat(rounded_up(len(used)) - len(used))]))
+            gradients, inputs, scales = (
+                tensor.flatten(0, 1).index_select(0, rows.to(shares.device))
+                for tensor in (self._gradients, self._inputs, scales)
+            )
+            scales[len(used) :] = 0
+            delta = outer_sum(gradients.mul_(scales[:, None]), inputs)
+        if (lost := 1 - self._weight.kept[self._taken]).any():
+            delta.addcmul_(self.start, shares @ self._tensor(lost))
+        if self._dense:
+            delta += self._dense.weighted_delta(shares[: len(self._dense.values)])
+        return delta
+
+    def squared_norms(self) -> Tensor:
+        """Errs upwards, so that clipping by it keeps within the bound."""
+        assert self._corrections is None
+        rows = max(self._rows)
+        inputs, gradients = self._inputs[:, :rows], self._gradients[:, :rows]
+        for client, used in enumerate(self._rows):
+            if used < rows:  # the gap holds any bytes
+                inputs[client, used:], gradients[client, used:] = 0, 0
+        gradients = gradients * self._final_responses()[:, :rows, None]
+        squares = sum(part.double() for part in self._squared_norms(inputs, gradients, _NORM_SLACK))
+        assert isinstance(squares, Tensor)
+        if (lost := torch.from_numpy(1 - self._weight.kept[self._taken]).to(inputs.device)).any():
+            overlaps = (project(inputs, self.start.T) * gradients).sum((1, 2), dtype=torch.float64)
+            shrinkage = lost.square() * self.start.square().sum(dtype=torch.float64)
+            squares += 2 * lost * overlaps + shrinkage * (1 + _NORM_SLACK * torch.finfo(inputs.dtype).eps)
+        if self._dense:
+            squares[: len(self._dense.values)] = self._dense.squared_norms()
+        return squares
+
+    def _squared_norms(self, inputs: Tensor, gradients: Tensor, slack: float) -> list[Tensor]:
+        """Returns terms that add up to each client's |G^T A|^2, which is the sum of (A A^T) * (G G^T)."""
+        if inputs.shape[1] > self._max_rows:
+            return [torch.bmm(gradients.mT, inputs).square_().sum((1, 2))]
+        products = dots(inputs, inputs).mul_(dots(gradients, gradients))
+        squares = products.sum((1, 2)).clamp_(min=0)
+        if not slack:
+            return [squares]
+        largest = products.diagonal(0, 1, 2).sqrt().sum(1)  # the norm if nothing cancelled
+        return [squares, slack * torch.finfo(inputs.dtype).eps * largest.square()]
+
+    def _product(self, vectors: Tensor, shared: Tensor, left: Tensor, right: Tensor, clients: slice) -> Tensor:
+        product = project(vectors, shared).detach()  # not a view, which the model could not change in place
+        if rows := self._rows[0]:
+            overlaps, alpha = dots(vectors, _rows(left, clients, 0, rows)), -self._sgd.lr
+            if self._responses is not None:
+                overlaps, alpha = overlaps.mul_(self._responses), -1
+            product.baddbmm_(
+                overlaps, _rows(right, clients, 0, rows), beta=self._weight.kept[self._taken[0]], alpha=alpha
+            )
+        return product
+
+    def _joined_pending(self) -> tuple[Tensor, Tensor]:
+        if len(self.pending) > 1:
+            inputs, gradients = zip(*self.pending, strict=True)
+            self.pending = [(torch.cat(inputs, 1), torch.cat(gradients, 1))]
+        return self.pending[0]
+
+    def _append(self, inputs: Tensor, gradients: Tensor) -> None:
+        (active, width, _), start, taken = inputs.shape, self._rows[0], self._taken[0] + 1
+        end = start + width
+        if end > self._inputs.shape[1]:
+            capacity = max(min(width * self._steps, self._max_rows + width), start + end)
+            self._inputs, self._gradients = (_grown(old, start, capacity) for old in (self._inputs, self._gradients))
+        _rows(self._inputs, slice(0, active), start, end).copy_(inputs)
+        _rows(self._gradients, slice(0, active), start, end).copy_(gradients)
+        self._step_of_row += [taken - 1] * width
+        self._rows[:active], self._taken[:active] = [end] * active, [taken] * active
+        if self._sgd.momentum or self._sgd.weight_decay or self._sgd.proximal:
+            self._responses = self._tensor(self._weight.response[taken - np.array(self._step_of_row)])
+
+    def _final_responses(self) -> Tensor:
+        """Returns the scalar of each client's each row, and zero for the rows that it does not have."""
+        steps = np.full(self._inputs.shape[1], self._steps)
+        steps[: len(self._step_of_row)] = self._step_of_row
+        return self._tensor(self._weight.response[(np.array(self._taken)[:, None] - steps).clip(min=0)])
+
+    def _tensor(self, array: NDArray[np.float64]) -> Tensor:
+        return torch.from_numpy(array).to(self.start)
+
+
+def _rows(factor: Tensor, clients: slice, start: int, end: int) -> Tensor:
+    """Returns `factor[clients, start:end]`, as one view."""
+    strides = factor.stride()
+    shape = clients.stop - clients.start, end - start, factor.shape[2]
+    return factor.as_strided(shape, strides, clients.start * strides[0] + start * strides[1])
+
+
+def _grown(factor: Tensor, kept: int, capacity: int) -> Tensor:
+    larger = factor.new_empty(len(factor), capacity, factor.shape[2])
+    if kept:
+        larger[:, :kept] = factor[:, :kept]
+    return larger
+
+
+def linear(inputs: Tensor, biases: Tensor | None, weight: Factored, clients: slice, anchor: Tensor) -> Tensor:
+    """Applies the layer to (clients, ..., features). Computing the gradient of `anchor` fills `weight.pending`."""
+    rows = inputs if inputs.ndim == 3 else inputs.reshape(inputs.shape[0], -1, inputs.shape[-1])
+    outputs: Tensor = _Linear.apply(rows, biases, anchor, weight, clients)  # type: ignore[no-untyped-call]
+    return outputs if inputs.ndim == 3 else outputs.view(*inputs.shape[:-1], -1)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, biases: Tensor | None, anchor: Tensor, weight: Factored, clients: slice
+    ) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.weight, ctx.clients = weight, clients
+        outputs = weight.forward(rows, clients)
+        return outputs if biases is None else outputs.add_(biases.unsqueeze(1))
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, Tensor | None, None, None, None]:
+        (rows,), (gradients,), (for_rows, for_biases, *_) = ctx.saved_tensors, incoming, ctx.needs_input_grad
+        ctx.weight.pending.append((rows, gradients))
+        outgoing = ctx.weight.backward(gradients, ctx.clients) if for_rows else None
+        return outgoing, gradients.sum(1) if for_biases else None, None, None, None
