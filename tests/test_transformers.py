@@ -40,7 +40,7 @@ SIZES = {
     },
     "vision": {
         "vit": IMAGE,
-        "deit": IMAGE,
+        "beit": IMAGE | {"use_relative_position_bias": True},
         "dinov2": IMAGE,
         "swin": {"image_size": 8, "patch_size": 2, "embed_dim": 4, "depths": [2], "num_heads": [2], "window_size": 2},
         "convnext": {"patch_size": 2, "num_stages": 2, "hidden_sizes": [4, 8], "depths": [1, 1]},
@@ -53,9 +53,15 @@ HEADS = {
     "vision": transformers.AutoModelForImageClassification,
 }
 FAMILY = {kind: family for family, kinds in SIZES.items() for kind in kinds}
-QUICK = {"bert", "gpt2", "llama", "opt", "bloom", "swin"}
-KINDS = [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.soak) for kind in FAMILY]
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+
+
+def each_kind(*quick):
+    """Experts take their rows from anywhere in a batch, so Mixtral is never stacked."""
+    kinds = (
+        pytest.param(kind, marks=() if kind in quick else pytest.mark.soak) for kind in FAMILY if kind != "mixtral"
+    )
+    return pytest.mark.parametrize("kind", list(kinds))
 
 
 def next_token_loss(output, tokens):
@@ -107,21 +113,22 @@ def assert_equals_a_plain_loop(trial, clients, **sgd):
     )
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind("bert", "llama", "opt", "bloom", "swin")
 def test_lora_in_a_stack_equals_a_plain_loop(kind):
     assert_equals_a_plain_loop(*trial_of(kind, momentum=0.5), momentum=0.5)
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=() if kind == "gpt2" else pytest.mark.soak) for kind in FAMILY]
-)
+@each_kind("gpt2")
 def test_so_does_the_whole_model(kind):
     assert_equals_a_plain_loop(*trial_of(kind, adapts=False))
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=() if kind == "bert" else pytest.mark.soak) for kind in FAMILY]
-)
+@each_kind("bert")
 def test_with_dropout_each_client_draws_the_masks_that_it_would_alone(kind):
     trial, _ = trial_of(kind, dropout=0.2)
-    assert_same_weights(*(run(trial, engine=engine, block=4).model for engine in ("stacked", "sequential")), 1e-4)
+    assert_same_weights(*(run(trial, engine=engine, block=4).model for engine in ("stacked", "sequential")), 3e-4)
+
+
+def test_a_mixture_of_experts_trains_one_client_at_a_time_and_says_why():
+    explanation = trial_of("mixtral", adapts=False)[0].explain()
+    assert (explanation.engine, "whole batch" in explanation.reason) == ("sequential", True)

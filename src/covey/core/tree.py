@@ -13,6 +13,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import SUPPORTED_NODES
 
+METADATA = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
+}
+"""The torch functions that describe a tensor without reading its values."""
+
 
 def _node(tree: Any) -> tuple[Sequence[Any], Callable[[list[Any]], Any]] | None:
     """Returns a container's children and a function that rebuilds it around others, or None for a leaf."""

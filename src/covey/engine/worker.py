@@ -1,12 +1,14 @@
 """The worker, which trains or evaluates one block of clients at a time and keeps no state between blocks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
+from torch import Tensor
 
 from covey.core import ClientId, Schedule, State, Update, Updates, Weights
+from covey.core.channel import CodecChannel
 from covey.core.randomness import forked_globals
 from covey.core.stopwatch import Stopwatch, stage
 from covey.core.tree import to_device
@@ -20,6 +22,7 @@ from covey.engine.replica import Replica
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.engine import Stacked
 from covey.engine.upload import Upload
+from covey.engine.vocabulary import Span, WithoutZeroRows, table_spans
 from covey.errors import listed
 
 
@@ -55,6 +58,17 @@ class BlockResult:
     """The worker's time, by stage."""
     missed: list[ClientId] = field(default_factory=list)
     """The clients that did not respond in time."""
+    tables: Sequence[Span] = ()
+    """The embedding tables in the updates. Only the rows that were touched travel to another process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        updates = [
+            update.with_delta(cast(Tensor, WithoutZeroRows(update.delta, self.tables)))
+            if self.tables and update.tensors
+            else update
+            for update in self.updates
+        ]
+        return BlockResult, (updates, self.states, self.unstacked, self.seconds, self.missed)
 
 
 class Worker:
@@ -72,7 +86,9 @@ class Worker:
             fingerprint.check(split, job.splits[split])
         with needing_memory("building the model", self._device), computing_on(self._device):
             self._objective = job.objective(self._device)
-            self._replica = Replica(job.model_spec, self._device, plan.channels_last, plan.autocast)
+            self._replica = Replica(job.model_spec, self._device, plan.channels_last, plan.autocast, plan.vocabulary)
+        is_encoded = isinstance(job.channel, CodecChannel)
+        self._tables = [] if is_encoded else table_spans(self._replica.module, job.model_spec.layout)
         self._skips_errors = skips_errors
 
     def __call__(self, shared: Broadcast, task: Block | EvaluationBlock) -> Any:
@@ -82,7 +98,7 @@ class Worker:
                 return evaluate(self._job, self._replica, self._objective, shared.weights, task)
             stopwatch = Stopwatch()
             with stopwatch.running("training"):
-                return self._train(shared, task, BlockResult(seconds=stopwatch.seconds))
+                return self._train(shared, task, BlockResult(seconds=stopwatch.seconds, tables=self._tables))
 
     def _train(self, broadcast: Broadcast, block: Block, result: BlockResult) -> BlockResult:
         job, plan, rule, weights = self._job, self._plan, self._job.rule.in_round(block.round), broadcast.weights

@@ -13,16 +13,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from covey.core.tree import leaves
+from covey.core.tree import METADATA, leaves
 from covey.engine.stacked.obstacles import Unstackable
 
-METADATA = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_nested")),
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
-}
 VALUE_READS = {"__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "_pack_padded_sequence"}
-VOTES = {"all", "any", "max", "min", "__contains__"}
-"""Reductions of a whole batch on which its clients often agree, as on whether a mask hides any token."""
 
 
 class Axis(NamedTuple):
@@ -114,7 +108,7 @@ def plan_calls(runs: Sequence[Callable[[], object]], trained: Collection[Tensor]
             pairs = zip(small.results, results, strict=True)
             per_client |= {id(result) for result, axis in pairs if isinstance(result, Tensor) and not axis}
         elif arguments[:1] != (None,) and reads_batch(small.function, small.arguments, small.results):
-            mixing = mixing if name.rpartition(".")[2] in VOTES else name
+            mixing = mixing if is_vote(small.function, small.arguments[0]) else name
     return CallPlan(calls, drawing, mixing=mixing)
 
 
@@ -125,6 +119,12 @@ def reads_batch(function: Any, arguments: Sequence[Any], results: Sequence[Any])
     name = getattr(function, "__name__", "")
     is_scalar = bool(results) and isinstance(results[0], Tensor) and not results[0].ndim and not name.startswith("new")
     return is_scalar or name in VALUE_READS or name == "__contains__"
+
+
+def is_vote(function: Any, tensor: Tensor) -> bool:
+    """Whether the clients of a batch often agree on this reduction, as on whether their masks hide any token."""
+    name = function.__name__
+    return name in ("all", "any", "__contains__") or (name in ("max", "min", "sum") and not tensor.is_floating_point())
 
 
 class _Traced(NamedTuple):

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covey.core import Slot
+from covey.core.tree import METADATA
 from covey.engine.convolutions import conv2d
 from covey.engine.replica import Replica
 from covey.engine.stacked.batching import across_clients, is_per_client
-from covey.engine.stacked.calls import METADATA, Call, CallCounter, CallPlan
+from covey.engine.stacked.calls import Call, CallCounter, CallPlan
 from covey.engine.stacked.draws import Draws
 from covey.engine.stacked.factored import Factored, linear
 from covey.engine.stacked.obstacles import NeedsAutograd, Unfactorable, Unstackable

@@ -5,7 +5,7 @@ from mixing clients, so the probe must have found that the model keeps examples 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from covey.core import Slot
-from covey.core.tree import leaves, tensors_of, with_leaves
+from covey.core.tree import METADATA, leaves, tensors_of, with_leaves
+from covey.engine.logits import peek
 from covey.engine.stacked.batching import for_each_client
-from covey.engine.stacked.calls import METADATA, VALUE_READS, VOTES, Axis, Call, name_of, reads_batch
+from covey.engine.stacked.calls import VALUE_READS, Axis, Call, is_vote, name_of, reads_batch
 from covey.engine.stacked.interception import HOOKS, Interception
 from covey.engine.stacked.obstacles import Unfactorable, Unstackable
 
@@ -33,8 +34,14 @@ class JointPass(TorchFunctionMode):
         """Each placeholder by its id, with the clients' tensors that it stands for."""
         self._special = set(map(id, per_client.placeholders.values()))
         self.placeholders = {slot: self._placeholder(stacked) for slot, stacked in copies.items()}
-        self.suspects: set[int] = set()
+        self._suspects: set[int] = set()
+        self._summed: Tensor | None = None
+        """The mask that the last call has added up. `mask.sum() == mask.numel()` is a common way to say `all`."""
+
+    @property
+    def suspects(self) -> set[int]:
         """The clients that alone might have taken another path through the model, since it read the whole batch."""
+        return self._suspects if self._summed is None else set(range(self._clients))
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -42,6 +49,10 @@ class JointPass(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in METADATA:
             return func(*args, **kwargs)
+        if (mask := self._summed) is not None:
+            self._summed = None
+            is_all = getattr(func, "__name__", "") in ("eq", "__eq__") and isinstance(args[1], int)
+            self._vote(Tensor.all if is_all and args[1] == mask.numel() else None, mask)
         try:
             if func in HOOKS:
                 raise Unstackable("its forward pass inspects or hooks gradients")
@@ -52,7 +63,7 @@ class JointPass(TorchFunctionMode):
                     return self._for_each_client(func, args, kwargs, planned)
             result = func(*args, **kwargs)
             if not (isinstance(result, Tensor) and result.ndim) and reads_batch(func, args, [result]):
-                self._note_suspects(func, args, kwargs, result)
+                self._note_read(func, args, kwargs)
             return result
         except (Unstackable, Unfactorable) as error:
             self._per_client.error = self._per_client.error or error
@@ -106,13 +117,26 @@ class JointPass(TorchFunctionMode):
             return stacked
         return stacked.movedim(0, axis.dim).flatten(axis.dim, axis.dim + 1) if axis else self._placeholder(stacked)
 
-    def _note_suspects(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        tensor, clients = args[0], range(self._clients)
-        if func.__name__ in VOTES and not len(tensor) % self._examples:
-            answers = (func(rows, *args[1:], **kwargs) for rows in tensor.chunk(self._clients))
-            self.suspects |= {client for client, answer in zip(clients, answers, strict=True) if answer != result}
-        elif any(not length % self._examples for length in tensor.shape):
-            self.suspects |= set(clients)
+    def _note_read(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tensor = args[0]
+        if all(length % self._examples for length in tensor.shape):  # it does not hold the examples
+            return
+        if not is_vote(func, tensor) or len(tensor) % self._examples:
+            self._vote(None, tensor)
+        elif func.__name__ == "sum":
+            self._summed = tensor
+        else:
+            self._vote(lambda rows: func(rows, *args[1:], **kwargs), tensor)
+
+    def _vote(self, question: Callable[[Tensor], Any] | None, tensor: Tensor) -> None:
+        """Suspects the clients whose rows give another answer than the whole tensor, or all if that is unknown."""
+        if not question:
+            self._suspects = set(range(self._clients))
+            return
+        answer = question(tensor)
+        self._suspects |= {
+            client for client, rows in enumerate(tensor.chunk(self._clients)) if question(rows) != answer
+        }
 
 
 def _is_in_place(func: Any) -> bool:
@@ -122,7 +146,9 @@ def _is_in_place(func: Any) -> bool:
 
 def same_alone(output: Any, rows: slice, alone: Any, autocast: bool) -> bool:
     """Whether these rows of a joint output are, but for rounding, what their client gets alone."""
-    return are_close([tensor[rows] for tensor in tensors_of(output)], tensors_of(alone), 3e-2 if autocast else 1e-3)
+    return are_close(
+        [peek(tensor, rows) for tensor in tensors_of(output)], tensors_of(alone), 3e-2 if autocast else 1e-3
+    )
 
 
 def are_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = 1e-4) -> bool:

@@ -21,6 +21,7 @@ from covey.core.tree import cloned, leaves, map_leaves, take_rows, tensors_of
 from covey.core.update import fault, merged
 from covey.engine.convolutions import torch_kernels_only
 from covey.engine.job import ClientTask, Job, Needs
+from covey.engine.logits import eager_logits
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.calls import CallPlan, plan_calls
 from covey.engine.stacked.engine import STACK_BYTES, ProbeResult, failure_reason, stack_context, train_stack
@@ -116,7 +117,8 @@ def _plan_calls(context: StackContext, weights: Weights, task: ClientTask, apart
         return partial(objective.forward, replica.module, batch)
 
     replica.reset(weights)
-    calls = plan_calls([forward_pass(2), forward_pass(3)], replica.parameters)
+    with eager_logits():  # as they are in a stack, if the output layer is trained
+        calls = plan_calls([forward_pass(2), forward_pass(3)], replica.parameters)
     replica.reset(weights)
     output, before = objective.forward(replica.module, inputs), torch_draws()
     objective.loss(output, targets)
