@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -9,14 +10,15 @@ import torch.nn.functional as F
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plain import batched, fedavg
-from support import run
+from plain import batched, fedavg, local_methods
+from support import make_clients, run
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import covey
-from covey import client
+from covey import client, compress, privacy
+from covey.engine.stacked import factored, joint, probe
 
 WIDTH = 4
 
@@ -56,6 +58,9 @@ LAYERS = {
         lambda self, x: x + self.gate * self.inner[0](x), linear(), gate=nn.Parameter(torch.zeros(()))
     ),
     "branching": lambda: Layer(lambda self, x: self.inner[0](x) if x[0, 0] > 0 else x, linear()),
+    "asking for gradients": lambda: Layer(lambda self, x: self.inner[0](x) * (1 + x.requires_grad), linear()),
+    "voting": lambda: Layer(lambda self, x: self.inner[0](x) if (x > -9).all() else x, linear()),
+    "voting apart": lambda: Layer(lambda self, x: x / 2 if (x > 1).any() else x),
     "centred": lambda: Layer(lambda self, x: x - x.mean(0) / 2),
     "averaging": lambda: Layer(averaging, mean=nn.Buffer(torch.zeros(WIDTH))),
     "convolution": lambda: Layer(lambda self, x: self.inner[0](x[:, None])[:, 0], nn.Conv1d(1, 1, 3, padding=1)),
@@ -124,6 +129,103 @@ def test_any_small_experiment(layers, loss, form, has_logits, sizes, batch_size,
         torch.testing.assert_close(
             run(trial, 2, engine=engine, block=4).model.state_dict(), expected, atol=1e-9, rtol=1e-7
         )
+
+
+class Squared(torch.autograd.Function):
+    """vmap refuses it, so a model that has it runs on one large batch."""
+
+    forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x + x.square() / 4)
+    backward = staticmethod(lambda ctx, gradient: gradient * (1 + ctx.saved_tensors[0] / 2))
+
+
+class EachByItself(compress.Uncompressed):
+    def encode(self, vector, state, context):  # so it is no longer known to be linear
+        return super().encode(vector, state, context)
+
+
+METHODS = {
+    "plain": {},
+    "momentum": {"momentum": 0.8},
+    "decay": {"weight_decay": 0.3},
+    "FedProx": {"mu": 1.5},
+    "clipping": {"max_grad_norm": 0.8},
+    "all four": {"momentum": 0.5, "weight_decay": 0.2, "mu": 0.7, "max_grad_norm": 0.8},
+    "SCAFFOLD": {"scaffold": True},
+    "SCAFFOLD with the rest": {"scaffold": True, "weight_decay": 0.3, "max_grad_norm": 0.8},
+    "privacy": {"clip": 0.2},
+    "privacy with the rest": {"clip": 0.2, "momentum": 0.5, "weight_decay": 0.2, "mu": 0.7, "max_grad_norm": 0.8},
+}
+
+
+def assert_method_agrees(method, width=24, sizes=(23, 9, 9, 2), batch_size=4, is_joint=False, by_rows=False):
+    """The first client outgrows the factors of a layer of width 24, and the others do not."""
+
+    def model():
+        middle = Layer(lambda self, x: self.inner[0](self.inner[0](x).tanh()), nn.Linear(width, width))
+        bend = Layer(lambda self, x: Squared.apply(x.tanh())) if is_joint else nn.Tanh()
+        layers = nn.Linear(30, width), bend, nn.LayerNorm(width), middle, nn.Linear(width, 40), nn.Linear(40, 30)
+        return nn.Sequential(*layers).double()
+
+    settings, clients = dict(METHODS[method]), make_clients(sizes, (30,), dtype=torch.float64)
+    rule = client.Scaffold if settings.pop("scaffold", 0) else client.FedProx if "mu" in settings else client.LocalSGD
+    clip = settings.pop("clip", None)
+    trial = covey.Experiment(
+        model=model,
+        data=clients,
+        client=rule(lr=0.1, batch_size=batch_size, shuffle=False, **settings),
+        privacy=clip and privacy.Gaussian(clip=clip, noise_multiplier=0, delta=1e-5),
+        compressor=EachByItself() if by_rows else None,
+    )
+    batches = batched(clients, batch_size)
+    expected = local_methods(trial.initial_model(), batches, F.cross_entropy, 2, 0.1, **METHODS[method])
+    actual = run(trial, 2, engine="stacked", block=9).model.state_dict()
+    torch.testing.assert_close(actual, expected, atol=1e-7 if clip else 1e-10, rtol=1e-8)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_in_a_stack(method):
+    assert_method_agrees(method)
+
+
+@settings(max_examples=25)
+@given(
+    method=st.sampled_from(sorted(METHODS)),
+    width=st.sampled_from([3, 24, 60]),
+    sizes=st.lists(st.integers(1, 30), min_size=2, max_size=4),
+    batch_size=st.integers(1, 20),
+    is_joint=st.booleans(),
+    by_rows=st.booleans(),
+)
+def test_any_method_in_any_stack(method, width, sizes, batch_size, is_joint, by_rows):
+    assert_method_agrees(method, width, sizes, batch_size, is_joint and "privacy" not in method, by_rows)
+
+
+def with_result(change):
+    return lambda original: lambda *arguments, **options: change(original(*arguments, **options))
+
+
+def with_scalar(name, change):
+    return with_result(lambda both: [each._replace(**{name: change(getattr(each, name))}) for each in both])
+
+
+@pytest.mark.parametrize(
+    ("method", "owner", "name", "broken"),
+    [
+        ("momentum", factored, "_scalars", with_scalar("response", lambda values: values.clip(max=0.1))),
+        ("momentum", factored, "_scalars", with_result(lambda both: (both[0], both[0]))),
+        ("decay", factored, "_scalars", with_scalar("kept", np.ones_like)),
+        ("FedProx", factored, "_scalars", with_scalar("response", lambda values: 0.1 * (values > 0))),
+        ("SCAFFOLD", factored, "_scalars", with_scalar("drift", np.zeros_like)),
+        ("clipping", factored.Factored, "squared_gradient_norms", with_result(lambda squares: squares * 1.001)),
+        ("privacy", factored.Factored, "squared_norms", with_result(lambda squares: squares * 1.001)),
+        ("plain", joint.JointPass, "_joined", with_result(lambda rows: rows.detach() + (rows - rows.detach()) * 1.001)),
+    ],
+)
+def test_a_fast_path_that_is_broken_on_purpose_is_noticed(method, owner, name, broken, monkeypatch):
+    monkeypatch.setattr(probe, "_compare", lambda *_: None)  # which would otherwise notice first
+    monkeypatch.setattr(owner, name, broken(getattr(owner, name)))
+    with pytest.raises(AssertionError, match="not close"):
+        assert_method_agrees(method, is_joint=owner is joint.JointPass)
 
 
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8, "vocab_size": 11}

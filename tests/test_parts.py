@@ -191,7 +191,7 @@ def test_a_schedule_is_never_negative_and_does_not_grow_without_end(part):
 @every(PARTS["privacy"])
 def test_a_mechanism_bounds_all_that_it_sends_and_noises_all_of_it(part):
     state = part.init(torch.zeros(4))
-    sent = part.bounded({DELTA: torch.full((4,), 9.0)}, state)
+    sent = part.bounded({DELTA: torch.full((4,), 9.0), **part.report(18.0, state)}, state)
     assert sent.keys() == part.deviations(state, 1.0, 50).keys() == {DELTA, *part.extras}
     forged = part.bounded({name: own + 1e6 for name, own in sent.items()}, state)
     for tensors in (sent, forged):

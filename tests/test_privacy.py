@@ -6,6 +6,7 @@ import shutil
 import dp_accounting
 import pytest
 import torch
+import zoo
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, stats
@@ -284,16 +285,61 @@ def test_what_would_void_the_guarantee_is_refused(changes, message):
         run(private(**changes))
 
 
-def test_a_clients_absence_changes_the_sum_by_no_more_than_the_clip():
+class Noisy(nn.Module):
+    """Draws in several ways, also with time first."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(6, 16), nn.Linear(8, 3)
+        self.attention = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.3)
+
+    def forward(self, x):
+        hidden = nn.functional.dropout(self.first(x), 0.5) + torch.randn(len(x), 16)
+        return self.last(self.attention(hidden.view(-1, 2, 8).transpose(0, 1)).mean(0))
+
+
+@pytest.mark.parametrize(
+    ("engine", "neighbour"),
+    [("sequential", 1), ("stacked", 1), ("stacked", math.nan)],
+    ids=["alone", "stacked", "faulty"],
+)
+def test_a_clients_absence_changes_the_sum_by_no_more_than_the_clip(engine, neighbour):
+    """Without client 0 the others get other places, other neighbours and less padding."""
+
     def total(clients):
         jittered = data.from_clients(clients).map(lambda batch: (batch[0] + 9 * torch.randn_like(batch[0]), batch[1]))
-        trial = private(data=jittered, sampler=sample.All(), privacy=NOISY.replace(clip=0.01, noise_multiplier=0))
-        return step_of(trial) * len(clients)
+        clipped = NOISY.replace(clip=0.01, noise_multiplier=0)
+        trial = private(model=Noisy, data=jittered, sampler=sample.All(), privacy=clipped)
+        return step_of(trial, engine=engine, block=5) * len(clients)
 
-    clients = make_clients([8] * 17)
-    assert (total(clients) - total({at: clients[at] for at in range(1, 17)})).norm() == pytest.approx(0.01, rel=1e-3)
-    with pytest.raises(covey.SettingsError, match="under privacy"):
-        run(private(), engine="stacked")
+    clients = make_clients([12, 10, 9, 7, 6, 6, 5, 3, 2, 2, 1])
+    clients[0][0][-1] *= neighbour  # which sends its whole stack to the sequential engine
+    change = (total(clients) - total({at: clients[at] for at in range(1, 11)})).norm()
+    assert change == pytest.approx(0.01 if neighbour == 1 else 0, abs=5e-5)
+
+
+def test_an_update_whose_steps_cancel_is_still_clipped_to_the_bound():
+    """Its norm, if taken from the factors, is a small difference of large terms."""
+    inputs = torch.randn(1, 400).repeat(2, 1) * 300 + torch.randn(2, 400) / 30
+    clients = dict.fromkeys(range(8), (inputs, torch.tensor([[1.0], [-1.0]]).expand(2, 50)))
+    trial = private(
+        model=lambda: nn.Linear(400, 50, bias=False),
+        data=clients,
+        loss=lambda output, signs: (output * signs).mean(),
+        sampler=sample.All(),
+        privacy=NOISY.replace(clip=1e-3, noise_multiplier=0),
+    )
+    seen = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(privacy.Gaussian, "bounded", lambda _, tensors, state: seen.append(tensors[DELTA]) or tensors)
+        run(trial, engine="stacked", block=8)
+    assert 0 < seen[0].norm() <= 1e-3
+
+
+def test_privacy_never_puts_several_clients_in_one_batch():
+    model = zoo.variant("Voting", lambda m, h: m.middle(h) if (h > -9).all() else h)
+    assert experiment(model=model).explain().engine == "stacked"
+    assert "whom privacy must keep apart" in private(model=model).explain().reason
 
 
 def test_rounds_that_a_crash_undid_count_against_the_budget(tmp_path, monkeypatch):

@@ -1,5 +1,8 @@
 """A fast path that is wrong for some model is the worst fault there can be."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -75,7 +78,8 @@ def test_stacked_equals_sequential_in_float32_which_has_other_kernels(model, sha
 
 @pytest.mark.parametrize(("model", "shape"), zoo.STACKABLE, ids=name)
 def test_gradients_equal_sequential_ones(model, shape, one_by_one):
-    trial = experiment(model=model, data=clients_for(shape), client=client.Gradient(), server=optim.SGD(lr=0.5))
+    rule = client.Gradient(max_grad_norm=9.0 if "Dropping" in name(model) else None)  # one pass has one mask for all
+    trial = experiment(model=model, data=clients_for(shape), client=rule, server=optim.SGD(lr=0.5))
     assert_engines_agree(trial, one_by_one)
 
 
@@ -107,6 +111,42 @@ def test_a_fault_that_the_probe_cannot_see_falls_back_in_the_round(warned):
     assert trial.explain().engine == "stacked"
     assert_engines_agree(trial, engine="auto")
     assert sum("trained one by one" in line for line in warned()) == 1
+
+
+@pytest.mark.falls_back
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, h: h / 2 if (h > 0.9999).any() else h,
+        lambda m, h: h if (h < 0.9999).sum() == h.numel() else h / 2,
+        lambda m, h: h / 2 if (h > 0.9999).sum() > 3 else h,
+        lambda m, h: h / 2 if (h > 0.9999).long().max() else h,
+    ],
+    ids=["any", "all by a sum", "a count", "max"],
+)
+def test_a_client_whose_values_turn_its_neighbours_batch_is_found_in_the_round(body):
+    clients = make_clients([12] * 6, dtype=torch.float64)
+    clients[4][0][9] *= 1e3
+    trial = experiment(model=zoo.variant("Late", body), data=clients, client=SGD.replace(shuffle=False))
+    assert run(trial, block=6).metrics["unstacked"] == 6
+    assert_engines_agree(trial, engine="auto")
+
+
+@pytest.mark.parametrize("least", [0, 3], ids=["always", "not in the probe"])
+def test_augmentation_draws_each_clients_own_numbers(least, one_by_one):
+    def jitter(batch):
+        noise = random.random() + np.random.randn() + torch.randn(1) if len(batch[1]) > least else 0
+        return batch[0] + noise, batch[1]
+
+    model = zoo.variant("Dropping", lambda m, h: F.dropout(m.middle(h)))
+    assert_engines_agree(experiment(model=model, data=clients_for((6,)).map(jitter), client=SGD), one_by_one)
+
+
+def test_a_loss_that_draws_gets_each_clients_own_numbers(one_by_one):
+    def loss(output, target):
+        return F.cross_entropy(output + torch.randn_like(output), target)
+
+    assert_engines_agree(experiment(data=clients_for((6,)), client=SGD, loss=loss), one_by_one)
 
 
 def test_the_probe_notices_a_wrong_stacked_result(monkeypatch):

@@ -178,6 +178,11 @@ def _share_memory(model):
     model.first.bias.data = model.middle.bias.data
 
 
+def _voting(body):
+    """vmap refuses a model that reads a value, so this one runs on one large batch."""
+    return lambda model, h: body(model, h) if (h > -9).all() else h
+
+
 VECTORS = [
     Base,
     Tied,
@@ -205,6 +210,13 @@ VECTORS = [
     variant("MixesPastAThreshold", lambda m, h: m.middle(h / (h.abs().sum() / 250).clamp(min=1))),
     variant("ReadsBatchSize", lambda m, h: m.middle(h) / len(h)),
     variant("ReadsPosition", lambda m, h: m.middle(h) + torch.arange(len(h))[:, None] / 4),
+    variant("Voting", _voting(Base.body)),
+    variant("VotingNormed", _voting(lambda m, h: m.norm(m.middle(h))), norm=lambda m: nn.LayerNorm(16)),
+    variant("VotingTransposed", _voting(lambda m, h: m.middle(h) + (m.middle.weight.T.tanh() @ h.T).T)),
+    variant("VotingExpanded", _voting(lambda m, h: m.middle(h + m.token.expand(len(h), -1))), token=_parameter(1, 16)),
+    variant("SkipsAnIdleMask", lambda m, h: m.middle(h if (h > -0.9).all() else h * (h > -0.9))),
+    variant("Dropping", lambda m, h: F.dropout(m.middle(h), 0.3, inplace=True) + torch.rand(len(h), 1)),
+    variant("DroppingRows", _voting(lambda m, h: m.middle(h) * h.new_empty(len(h), 1).bernoulli_(0.7))),
     altered("LinearSubclass", lambda m: setattr(m, "middle", Doubling(16, 16))),
     altered("TransformedWeight", lambda m: setattr(m, "middle", Standardizing(16, 16))),
     altered("NoBias", lambda m: setattr(m, "middle", nn.Linear(16, 16, bias=False))),

@@ -1,6 +1,7 @@
 """Randomness keyed by (seed, round, client, purpose), so that no draw depends on what ran before it."""
 
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -46,6 +47,9 @@ class Key:
     def seed_globals(self) -> None:
         """Seed the generators that dropout and users' code draw from. Call it inside `forked_globals`."""
         self.seed_torch()
+        self.seed_python()
+
+    def seed_python(self) -> None:
         random.seed(self.value)
         np.random.seed((self.value >> 64) % 2**32)
 
@@ -79,8 +83,7 @@ def torch_draws() -> torch.Tensor:
 
 def python_draws() -> object:
     """A value that changes whenever Python's or NumPy's global generator is drawn from."""
-    state = np.random.get_state(legacy=False)["state"]
-    return random.getstate(), state["pos"], state["key"].tobytes()
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 class PrivateGenerators:

@@ -55,7 +55,8 @@ class CallPlan:
     calls: Mapping[str, Sequence[Call]] = field(default_factory=dict)
     """In order: all calls of a function that ever draws, and of any other the calls that use a trained tensor."""
     drawing: frozenset[str] = frozenset()
-    loss_draws: bool = False
+    draws_outside_model: bool = False
+    """Whether reading the data or computing the loss draws random numbers."""
     mixing: str | None = None
     """A function by which the forward pass reduces over the examples, if there is one."""
 

@@ -1,29 +1,49 @@
 """Gives each client of a stack the random numbers that it would draw alone, whoever its neighbours are."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from covey.core import Key
+from covey.core.randomness import forked_globals
 from covey.core.tree import leaves, map_leaves, with_leaves
 from covey.engine.stacked.batching import across_clients, is_per_client
 from covey.engine.stacked.calls import Axis, Call
 
 
 class Draws:
-    """The state of torch's global generators for each client, seeded as the sequential engine seeds them."""
+    """The state of the global generators for each client, seeded as the sequential engine seeds them."""
 
-    def __init__(self, keys: Sequence[Key], device: torch.device) -> None:
+    def __init__(self, keys: Sequence[Key], device: torch.device, outside_model: bool) -> None:
+        """With `outside_model`, the data and the loss may draw too, also from Python's and NumPy's generators."""
         on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if device.type == "cuda" else []
         self._keys, self._generators = keys, [torch.default_generator, *on_gpu]
+        self._outside_model, self._python_states = outside_model, dict[int, Any]()
         self.states: dict[int, list[Tensor]] = {}
 
+    def of(self, client: int) -> AbstractContextManager[None]:
+        """Returns the context in which to read this client's batch, or to compute its loss."""
+        return self._all_of(client) if self._outside_model else nullcontext()
+
     @contextmanager
-    def of(self, client: int) -> Iterator[None]:
+    def _all_of(self, client: int) -> Iterator[None]:
+        with forked_globals(), self._torch_of(client):
+            if client in self._python_states:
+                random.setstate(self._python_states[client][0])
+                np.random.set_state(self._python_states[client][1])
+            else:
+                self._keys[client].seed_python()
+            yield
+            self._python_states[client] = random.getstate(), np.random.get_state()
+
+    @contextmanager
+    def _torch_of(self, client: int) -> Iterator[None]:
         outside = self._read()
         try:
             if client in self.states:
@@ -64,7 +84,7 @@ class Draws:
                 if length < width:
                     given = [_cut(leaf, axis, length) for leaf, axis in zip(given, axes, strict=True)]
                 client_args, client_kwargs = with_leaves((args, kwargs), given)
-                with self.of(client):
+                with self._torch_of(client):
                     result = function(*client_args, **client_kwargs)
                 if length < width:
                     pairs = zip(leaves(result), planned.results, strict=True)

@@ -12,7 +12,7 @@ from covey.core.update import LARGEST_SQUARE, fault, is_finite
 from covey.engine.job import ClientTask, Needs
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.calls import CallPlan
-from covey.engine.stacked.obstacles import Unfactorable, Unstackable
+from covey.engine.stacked.obstacles import SharedDraws, Unfactorable, Unstackable
 from covey.engine.stacked.shortcut import one_pass
 from covey.engine.stacked.stack import Stack, StackContext
 from covey.engine.user_state import pack_state
@@ -133,7 +133,8 @@ def train_stack(
 ) -> tuple[Updates, States, dict[Slot, int]]:
     """Returns a stack's updates, its clients' new states, and the rows that each factored tensor saw in the last step.
 
-    If a tensor proves unfactorable, it restarts from scratch with a copy of it per client.
+    If a tensor proves unfactorable, it restarts from scratch with a copy of it per client. So it does, with more
+    care, if the data or the loss proves to draw random numbers.
     """
     while True:
         try:
@@ -141,6 +142,10 @@ def train_stack(
             break
         except Unfactorable as error:
             factored = factored - {error.slot}
+        except SharedDraws:
+            if context.calls.draws_outside_model:
+                raise
+            context = replace(context, calls=replace(context.calls, draws_outside_model=True))
     if not (correction := context.sgd_settings.correction):
         return updates, {}, stack.rows
     rows, states = [], States()

@@ -1,6 +1,8 @@
 """Concatenates several clients' batches into one batch per step."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from itertools import accumulate, pairwise, zip_longest
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from covey.core.stopwatch import stage
 from covey.core.tree import has_dense_rows, map_leaves, take_rows
 from covey.engine.job import ClientTask
+from covey.engine.stacked.draws import Draws
 from covey.engine.stacked.obstacles import Unstackable
 
 
@@ -27,11 +30,11 @@ class Step(NamedTuple):
         return [slice(start, start + length) for start, length in zip(starts, self.lengths, strict=False)]
 
 
-def steps(tasks: Sequence[ClientTask], *, padded: bool) -> Iterator[Step]:
+def steps(tasks: Sequence[ClientTask], draws: Draws | None = None, *, padded: bool) -> Iterator[Step]:
     """Yields each step's batch. `tasks` are sorted by most steps first, so the active clients are always a prefix."""
     lengths = np.array(list(zip_longest(*(task.lengths for task in tasks), fillvalue=0)))
     widths = (lengths > 0) * lengths.max(1, keepdims=True) if padded else lengths
-    read = _gathered if all(task.reader for task in tasks) else _joined
+    read = _gathered if all(task.reader for task in tasks) else partial(_joined, draws=draws)
     shapes = zip(widths.tolist(), lengths.tolist(), np.count_nonzero(lengths, 1).tolist(), strict=True)
     for batch, (step_widths, step_lengths, active) in zip(read(tasks, widths, lengths), shapes, strict=True):
         yield Step(batch[0], batch[1], step_widths[:active], step_lengths[:active])
@@ -47,10 +50,17 @@ def _gathered(tasks: Sequence[ClientTask], widths: NDArray[Any], lengths: NDArra
     return [take_rows(batch, slice(*bounds)) for bounds in pairwise([0, *widths.sum(1).cumsum().tolist()])]
 
 
-def _joined(tasks: Sequence[ClientTask], widths: NDArray[Any], lengths: NDArray[Any]) -> Iterator[Any]:
+def _joined(
+    tasks: Sequence[ClientTask], widths: NDArray[Any], lengths: NDArray[Any], draws: Draws | None
+) -> Iterator[Any]:
     streams = [iter(task.batches()) for task in tasks]
+
+    def next_batch(client: int) -> Any:
+        with draws.of(client) if draws else nullcontext():
+            return next(streams[client])
+
     for padded, real in zip(widths, lengths, strict=True):
-        batches = [next(stream) for stream in streams[: np.count_nonzero(real)]]
+        batches = list(map(next_batch, range(np.count_nonzero(real))))
         if not all(map(has_dense_rows, batches, real.tolist())):
             raise Unstackable("the data's map changes the number of examples in a batch")
         batch = map_leaves(lambda *leaves: torch.cat(leaves), *batches)

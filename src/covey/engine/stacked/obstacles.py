@@ -16,3 +16,7 @@ class Unfactorable(Exception):
 
 class NeedsAutograd(Unstackable):
     """The forward pass asks whether a tensor needs a gradient, to which vmap gives a wrong answer."""
+
+
+class SharedDraws(Unstackable):
+    """Something drew from a global generator that was no client's own."""

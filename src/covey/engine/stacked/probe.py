@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from covey.core import BUFFERS, DELTA, ClientRule, Key, Layout, Role, Slot, Update, Updates, Weights
+from covey.core import BUFFERS, DELTA, ClientRule, Key, Layout, Role, Schedule, Slot, Update, Updates, Weights
 from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
 from covey.core.randomness import python_draws, torch_draws
@@ -93,7 +93,7 @@ def _run_probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTas
             # Otherwise dropout's masks differ from those of the sequential engine, and the check above must suffice.
             return ProbeResult(apart, True, {}, example_bytes)
 
-    calls = _plan_calls(context, weights, pair[0], apart)
+    calls = _plan_calls(context, weights, pair[0], apart, job)
     result = ProbeResult(apart, False, {}, example_bytes, calls)
     try:
         return _tested(result, reference, weights, pair, job.needs)
@@ -109,7 +109,7 @@ def _run_probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTas
     return _tested(replace(result, is_joint=True), reference, weights, pair, job.needs)
 
 
-def _plan_calls(context: StackContext, weights: Weights, task: ClientTask, apart: bool) -> CallPlan:
+def _plan_calls(context: StackContext, weights: Weights, task: ClientTask, apart: bool, job: Job) -> CallPlan:
     replica, objective, (inputs, targets) = context.replica, context.objective, next(iter(task.batches()))
 
     def forward_pass(copies: int) -> Callable[[], Any]:
@@ -120,9 +120,12 @@ def _plan_calls(context: StackContext, weights: Weights, task: ClientTask, apart
     with eager_logits():  # as they are in a stack, if the output layer is trained
         calls = plan_calls([forward_pass(2), forward_pass(3)], replica.parameters)
     replica.reset(weights)
-    output, before = objective.forward(replica.module, inputs), torch_draws()
+    output = objective.forward(replica.module, inputs)
+    before = torch_draws(), python_draws()
     objective.loss(output, targets)
-    return replace(calls, loss_draws=not torch_draws().equal(before))
+    with suppress(Exception):  # a faulty client fails in its round
+        next(iter(job.client_tasks({task.client: None}, 1, objective, Schedule(1, steps=1))[0].batches()))
+    return replace(calls, draws_outside_model=not torch_draws().equal(before[0]) or python_draws() != before[1])
 
 
 def _tested(

@@ -26,7 +26,7 @@ from covey.engine.stacked.feed import Step, steps
 from covey.engine.stacked.interception import Interception
 from covey.engine.stacked.joint import JointPass, same_alone
 from covey.engine.stacked.losses import Losses, joined_losses, separate_losses
-from covey.engine.stacked.obstacles import Unfactorable, Unstackable
+from covey.engine.stacked.obstacles import SharedDraws, Unfactorable, Unstackable
 from covey.engine.stacked.updates import StackedUpdates
 from covey.engine.user_state import unpack_state
 
@@ -72,7 +72,9 @@ class Stack:
         self._buffers = {slot: repeated(replica.tensors[slot], clients) for slot in layout[Role.AVERAGED]}
         self._loss_sums = np.zeros((2, clients))
         """Each client's total loss, and its divisor."""
-        self._draws = Draws([task.key.fold("globals") for task in tasks], replica.device)
+        self._draws = Draws(
+            [task.key.fold("globals") for task in tasks], replica.device, context.calls.draws_outside_model
+        )
         self._interception = Interception(self._factored, replica, context.calls, self._draws)
 
     @property
@@ -90,14 +92,14 @@ class Stack:
         with warnings.catch_warnings(), replica.substituted(self._interception.placeholders):
             warnings.filterwarnings("ignore", "There is a performance drop")
             active = 0
-            for number, step in enumerate(steps(self._tasks, padded=True)):
+            for number, step in enumerate(steps(self._tasks, self._draws, padded=True)):
                 if active != (active := len(step.lengths)):
                     leaves = {slot: c.values[:active].detach().requires_grad_() for slot, c in self._copies.items()}
                 self._step(step, leaves, is_first=not number)
         if changed := replica.attributes.changed():
             raise Unstackable(f"its forward pass sets the attribute {changed!r}")
         if not torch_draws().equal(draws[0]) or python_draws() != draws[1]:
-            raise Unstackable("it draws random numbers that all its clients would share")
+            raise SharedDraws("it draws random numbers that all its clients would share")
         if self._context.is_joint and (replica.unsent_changes(thorough=False) or self._has_changed_buffers()):
             raise Unstackable("its forward pass changes the model")
         tensors = {slot: self._factored.get(slot) or self._copies[slot] for slot in self._start}
@@ -155,9 +157,9 @@ class Stack:
         tensors = leaves | {slot: first(stacked, active) for slot, stacked in self._buffers.items()}
         output = for_each_client(self._forward, active, inputs, tensors)
         if isinstance(output, Tensor) and output.ndim > 1 and output.shape[1] == width:
-            return joined_losses(objective, output.flatten(0, 1), step, self._loss_draws)
+            return joined_losses(objective, output.flatten(0, 1), step, self._draws)
         rows = (client if length == width else (client, slice(length)) for client, length in enumerate(step.lengths))
-        return separate_losses(objective, [map_tensors(itemgetter(i), output) for i in rows], step, self._loss_draws)
+        return separate_losses(objective, [map_tensors(itemgetter(i), output) for i in rows], step, self._draws)
 
     def _forward(self, inputs: Any, tensors: dict[Slot, Tensor]) -> Any:
         """Runs one client's forward pass, inside vmap."""
@@ -179,7 +181,7 @@ class Stack:
             if not is_same or self._interception.counter.counts != calls:
                 raise Unstackable("its forward pass depends on the values of the whole batch")
         self._draws.states = states
-        return joined_losses(self._context.objective, output, step, self._loss_draws)
+        return joined_losses(self._context.objective, output, step, self._draws)
 
     def _joint_pass(
         self, inputs: Any, leaves: dict[Slot, Tensor], first: int, lengths: list[int], width: int
@@ -188,10 +190,6 @@ class Stack:
         joint = JointPass(self._interception, leaves)
         with self._replica.substituted(joint.placeholders), joint:
             return self._context.objective.forward(self._replica.module, inputs), joint.suspects
-
-    @property
-    def _loss_draws(self) -> Draws | None:
-        return self._draws if self._context.calls.loss_draws else None
 
     def _penalty(self, copies: dict[Slot, Tensor]) -> Tensor:
         """Computes one client's penalty, inside vmap."""
