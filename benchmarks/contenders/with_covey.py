@@ -2,11 +2,12 @@
 
 import covey
 from benchmarks.job import Clock, Job
-from benchmarks.workload import write_weights
 
 
 def main(job: Job) -> None:
     experiment = covey.load(job.experiment).experiment
+    from benchmarks.workload import write_weights  # only now: it imports torch, which `covey run` has not yet done
+
     clock = Clock(job)
     resources = covey.Resources(workers=job.workers, device=job.device)
     for run in experiment.iterate(job.rounds, engine=job.engine, resources=resources, progress=False):
