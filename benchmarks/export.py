@@ -10,10 +10,16 @@ from torch import nn
 
 import covey
 from benchmarks.workload import Workload, write_examples
+from covey import sample
 
 COMMON = {"seed", "rounds", "data", "model", "task", "sampler", "evaluation"}
+LOCAL = ("lr", "batch_size", "epochs", "shuffle")
 MIRRORED = {  # for each method, the parts that the peers have: their kind, and their settings
-    "fedavg": {"client": ("local-sgd", "lr", "batch_size", "epochs", "shuffle")},
+    "fedavg": {"client": ("local-sgd", *LOCAL)},
+    "sgd-options": {"client": ("local-sgd", *LOCAL, "momentum", "weight_decay", "max_grad_norm")},
+    "fedprox": {"client": ("fedprox", *LOCAL, "mu")},
+    "scaffold": {"client": ("scaffold", *LOCAL)},
+    "private": {"client": ("local-sgd", *LOCAL), "privacy": ("gaussian", "clip", "noise_multiplier", "delta")},
     "fetchsgd": {
         "client": ("gradient",),
         "compressor": ("fetchsgd", "rows", "columns", "k", "momentum"),
@@ -30,7 +36,7 @@ READ_BATCH = 1000
 
 
 def method_of(path: Path) -> str:
-    """The one under which the peers follow every setting that Covey does."""
+    """The first under which the peers follow every setting that Covey does."""
     tables = {name: table for name, table in tomllib.loads(path.read_text()).items() if name not in COMMON}
     for method, parts in MIRRORED.items():
         if tables.keys() == parts.keys() and all(
@@ -48,6 +54,14 @@ def engines_of(experiment: covey.Experiment) -> list[str]:
     return list(dict.fromkeys(engines))
 
 
+def with_known_cohorts(experiment: covey.Experiment) -> covey.Experiment:
+    """A private run's cohorts are secret and vary in size, so the peers get uniform ones of the expected size."""
+    if not experiment.privacy:
+        return experiment
+    expected = round(getattr(experiment.sampler, "rate", 1) * len(experiment.data.client_ids))
+    return experiment.replace(privacy=None, sampler=sample.Uniform(cohort=expected))
+
+
 def export(path: Path, folder: Path, rounds: int) -> None:
     experiment, method = covey.load(path).experiment, method_of(path)
     if experiment.test is None:
@@ -56,9 +70,12 @@ def export(path: Path, folder: Path, rounds: int) -> None:
     if task:
         data, test = task.prepare(data, training=True), task.prepare(test, training=False)
     positions = {client: position for position, client in enumerate(data.client_ids)}
-    cohorts = [[positions[client] for client in experiment.cohort(number)] for number in range(1, rounds + 1)]
-    if len({len(cohort) for cohort in cohorts}) > 1:
+    cohort = with_known_cohorts(experiment).cohort
+    cohorts = [[positions[client] for client in cohort(number)] for number in range(1, rounds + 1)]
+    if len(set(map(len, cohorts))) > 1:
         sys.exit("the peers need cohorts of one size")
+    if method == "scaffold" and len(set(data.sizes.tolist())) > 1:
+        sys.exit("pfl's SCAFFOLD is the same as Covey's only for clients of one size")
 
     Workload(
         method=method,
@@ -69,6 +86,11 @@ def export(path: Path, folder: Path, rounds: int) -> None:
         lr=getattr(experiment.client, "lr", None),
         batch_size=experiment.client.schedule.batch_size,
         epochs=experiment.client.schedule.epochs,
+        momentum=getattr(experiment.client, "momentum", 0.0),
+        weight_decay=getattr(experiment.client, "weight_decay", 0.0),
+        max_grad_norm=getattr(experiment.client, "max_grad_norm", None),
+        mu=getattr(experiment.client, "mu", 0.0),
+        privacy=dict(experiment.privacy or {}),
         server_rates=[experiment.server.rate(number) for number in range(1, rounds + 1)],
         compressor=dict(experiment.compressor or {}),
         attackers=sorted(positions[client] for client in experiment.attackers()),

@@ -7,6 +7,12 @@ from benchmarks.job import Job
 
 # By default glibc hands large blocks back to the kernel, and each training step then faults them in again.
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+PFL_ONLY = {  # the methods that no other peer follows, each with what pfl's label adds
+    "sgd-options": "",
+    "fedprox": ", proximal term in the optimiser",
+    "scaffold": ", control variates' sign corrected",
+    "private": ", cohorts of the expected size",
+}
 
 
 @dataclass(frozen=True)
@@ -59,9 +65,16 @@ def lineup(
         pfl, others = Contender("pfl", "pfl", "pfl"), []
     last = replace(pfl, name=f"{pfl.name}-channels-last", label=pfl.label + layout, channels_last=True)
     frameworks = [pfl, last, *others] if convolutional else [pfl, *others]
-    return [
+    covey = [
         *(Contender("covey-other", "covey", f"Covey, {other}", engine=other) for other in engines[1:]),
         Contender("covey", "covey", f"Covey, auto: {engines[0]}"),
+    ]
+    if method in PFL_ONLY:
+        return covey + [
+            replace(own, label=own.label + PFL_ONLY[method]) for own in frameworks if own.framework == "pfl"
+        ]
+    return [
+        *covey,
         *(frameworks if method == "fedavg" else []),
         Contender("plain", "torch", f"plain PyTorch loop, threads={cores}", threads=cores, environment=KEEP_MEMORY),
         Contender("floor", "floor", "floor", workers=cores, **tuned),

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.workload import Workload, read_examples, read_model
+from benchmarks.workload import Workload, class_scores, read_examples, read_model
 
 
 @torch.inference_mode()
@@ -15,7 +15,7 @@ def score(folder: Path, weights: Path) -> tuple[float, float]:
     model.load_state_dict(load_file(weights))
     right = loss = counted = 0.0
     for inputs, targets in zip(*(own.split(50) for own in read_examples(folder / "test.safetensors")), strict=True):
-        scores, count = model(inputs), int((targets != workload.padding).sum())
+        scores, count = class_scores(model(inputs)), int((targets != workload.padding).sum())
         right += int(((scores.argmax(1) == targets) & (targets != workload.padding)).sum())
         loss, counted = loss + count * float(workload.loss(scores, targets)), counted + count
     return right / counted, loss / counted

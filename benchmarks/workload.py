@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -18,7 +19,7 @@ Examples = tuple[Tensor, Tensor]
 class Workload:
     """The settings. Clients are numbered by position, and their examples are stored in that order."""
 
-    method: str  # fedavg, fetchsgd or median
+    method: str  # one of `export.MIRRORED`
     engines: list[str]  # those that can run it, with the one that `auto` chooses first
     convolutional: bool
     values: int
@@ -26,6 +27,11 @@ class Workload:
     lr: float | None
     batch_size: int | None
     epochs: int
+    momentum: float
+    weight_decay: float
+    max_grad_norm: float | None
+    mu: float
+    privacy: dict[str, float]
     server_rates: list[float]
     compressor: dict[str, float]
     attackers: list[int]
@@ -43,10 +49,16 @@ class Workload:
         inputs, targets = read_examples(folder / "train.safetensors", device)
         return list(zip(inputs.split(self.sizes), targets.split(self.sizes), strict=True))
 
-    def loss(self, scores: Tensor, targets: Tensor) -> Tensor:
+    def loss(self, output: Any, targets: Tensor) -> Tensor:
+        scores = class_scores(output)
         if scores.ndim == 3:  # torch would copy a sequence's scores to transpose them
             scores, targets = scores.mT.flatten(0, 1), targets.flatten()
         return cross_entropy(scores, targets, ignore_index=self.padding)
+
+
+def class_scores(output: Any) -> Tensor:
+    """With the classes in dimension 1. A model from transformers has them last, and inside an object."""
+    return output if isinstance(output, Tensor) else output.logits.mT
 
 
 def read_model(folder: Path, device: str = "cpu", *, channels_last: bool = False) -> nn.Module:

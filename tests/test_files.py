@@ -328,6 +328,34 @@ def test_the_benchmark_workloads_learn_on_the_fast_path(name, rounds, accuracy, 
     assert not warned()
 
 
+@pytest.mark.skipif(
+    not Path("/usr/share/datasets/fashion-mnist").exists(), reason="needs Debian's dataset-fashion-mnist"
+)
+@pytest.mark.parametrize(
+    ("name", "method", "setting", "value"),
+    [
+        ("dense-decay", "sgd-options", "weight_decay", 1e-4),
+        ("dense-momentum", "sgd-options", "momentum", 0.9),
+        ("dense-clipping", "sgd-options", "max_grad_norm", 1),
+        ("dense-fedprox", "fedprox", "mu", 0.1),
+        ("dense-scaffold", "scaffold", "lr", 0.05),
+        ("dense-private", "private", "batch_size", 10),
+    ],
+)
+def test_a_benchmarks_method_reaches_only_the_peer_that_follows_it(name, method, setting, value, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import export, lineup, workload
+
+    monkeypatch.setattr(export, "write_examples", lambda *_: None)
+    monkeypatch.setattr(export.cloudpickle, "register_pickle_by_value", lambda _: None)  # it would outlast the test
+    export.export(ROOT / f"benchmarks/workloads/{name}.toml", tmp_path, 2)
+    found = workload.Workload.read(tmp_path)
+    assert (found.method, getattr(found, setting), bool(found.privacy)) == (method, value, method == "private")
+    assert [len(cohort) for cohort in found.cohorts] == [100, 100]
+    traits = {"method": method, "engines": found.engines, "convolutional": False, "values": found.values}
+    assert {own.framework for own in lineup.lineup(cores=2, device="cpu", cohort=100, **traits)} == {"covey", "pfl"}
+
+
 def test_each_file_gets_the_module_beside_it_whatever_was_loaded_between(tmp_path):
     def loaded(name, module=None):
         (folder := tmp_path / name).mkdir()
