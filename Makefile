@@ -22,7 +22,7 @@ reference: .venv/installed
 	$(BIN)/python scripts/reference.py > docs/reference.md
 
 # Flower and Ray contact outside hosts by default, so the benchmark runs with loopback alone.
-bench: .venv/installed .venv-peers/installed
+bench: .venv/installed-bench .venv-peers/installed
 	$(BIN)/python -c "from covey import data; data.fashion_mnist('train'); data.fashion_mnist('test')"
 	$(BIN)/python -m benchmarks.generate
 	scripts/loopback-only $(BIN)/python -m benchmarks.rounds --peers .venv-peers/bin/python $(ARGS)
@@ -58,6 +58,10 @@ bench-tasks: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[$(EXTRAS)]"
 	touch .venv/installed $@
+
+.venv/installed-bench: .venv/installed
+	$(BIN)/pip install -q -c constraints.txt dp-accounting peft transformers
+	touch $@
 
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers

@@ -1,4 +1,4 @@
-"""Writes the data of the workloads `lstm` and `resnet`."""
+"""Writes the data of the workloads `lstm`, `lora` and `resnet`."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -36,12 +36,12 @@ class Race:
     entries: list[Entry]
 
 
-def race(experiment: Path, rounds: int, cores: int, scratch: Path, options: Namespace) -> Race:
+def race(experiment: Path, rounds: int, names: list[str], cores: int, scratch: Path, options: Namespace) -> Race:
     run_module(["benchmarks.export", experiment, scratch, rounds], scratch / "export.log", options.timeout)
     workload = json.loads((scratch / "workload.json").read_text())
     traits = {name: workload[name] for name in ("method", "engines", "convolutional", "values")}
     contenders = lineup(cores=cores, device=options.device, cohort=len(workload["cohorts"][0]), **traits)
-    entries = [Entry(contender) for contender in contenders if contender.name in options.only]
+    entries = [Entry(contender) for contender in contenders if contender.name in names]
 
     def turns(entry: Entry) -> Iterator[None]:
         settings = {name: getattr(entry.contender, name) for name in ("workers", "threads", "channels_last", "engine")}

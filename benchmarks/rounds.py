@@ -14,10 +14,10 @@ from benchmarks.process import RunError
 from benchmarks.race import Race, race
 from benchmarks.report import as_json, as_markdown
 
-WORKLOADS = [
-    Path(__file__).parent / "workloads" / f"{name}.toml"
-    for name in ("dense", "uneven", "conv", "lstm", "resnet", "fetchsgd", "zeno-median")
-]
+AGAINST_ALL = ("dense", "uneven", "conv", "lstm", "resnet", "fetchsgd", "zeno-median")
+VARIANTS = ("decay", "momentum", "fedprox", "clipping", "private", "scaffold")
+AGAINST_PFL = (*(f"dense-{variant}" for variant in VARIANTS), "lora", "wide", "lenet")  # unless --only names others
+WORKLOADS = [Path(__file__).parent / "workloads" / f"{name}.toml" for name in (*AGAINST_ALL, *AGAINST_PFL)]
 MIN_ROUNDS = 4  # a warm-up, then enough for the median to pass over the last round, which Covey evaluates
 
 
@@ -34,10 +34,9 @@ def parse_options() -> Namespace:
     options = parser.parse_args()
 
     known = {contender.name: contender for contender in everyone(options.device)}
-    options.only = options.only or list(known)
-    if unknown := [name for name in options.only if name not in known]:
+    if unknown := [name for name in options.only or [] if name not in known]:
         parser.error(f"unknown contender {unknown[0]!r}; choose from {', '.join(known)}")
-    chosen = [known[name] for name in options.only]
+    chosen = [known[name] for name in options.only or known]
     # Not resolved: a virtual environment's Python is a link that leads out of it.
     options.peers = options.peers.absolute() if any(c.is_peer for c in chosen) else None
     if missing := [path for path in options.experiments if not path.is_file()]:
@@ -59,6 +58,11 @@ def default_rounds(experiment: Path) -> int:
     return max(MIN_ROUNDS, int(tomllib.loads(experiment.read_text()).get("rounds", 0)))
 
 
+def default_contenders(experiment: Path, device: str) -> list[str]:
+    brief = experiment.stem in AGAINST_PFL
+    return [own.name for own in everyone(device) if not brief or own.framework in ("covey", "pfl")]
+
+
 def main() -> int:
     options = parse_options()
     if options.device == "cpu":
@@ -68,8 +72,9 @@ def main() -> int:
     for experiment in options.experiments:
         try:
             rounds = options.rounds or default_rounds(experiment)
+            names = options.only or default_contenders(experiment, options.device)
             with TemporaryDirectory(prefix="covey-benchmark-") as scratch:
-                races.append(race(experiment.resolve(), rounds, machine.cores, Path(scratch), options))
+                races.append(race(experiment.resolve(), rounds, names, machine.cores, Path(scratch), options))
         except (RunError, tomllib.TOMLDecodeError) as error:
             print(f"cannot export {experiment}: {error}", file=sys.stderr)
             return 2
