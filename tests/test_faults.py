@@ -46,7 +46,7 @@ def test_blocks_run_again_with_the_same_result_whatever_befalls_their_workers(tm
             if context.round == 3:
                 time.sleep(100)
 
-    before = set(psutil.Process().children())
+    before = set(psutil.Process().children(recursive=True))
     done = run(misbehaving(act), 4, workers=2, faults=Faults(timeout=4, stall=1, on_error="skip"))
     assert bits(done.model) == bits(run(misbehaving(id), 4).model)
     assert [line["clients"] for line in done.history] == [4] * 4
@@ -54,7 +54,8 @@ def test_blocks_run_again_with_the_same_result_whatever_befalls_their_workers(tm
     assert re.search(r"While training client 1, worker process \d+ was ended by SIGKILL", said)
     assert re.search(r"Memory on cpu ran out for worker process \d+\. Going on with the other 1", said)
     assert re.search(r"While training client 1, worker process \d+ was ended after timeout=4 seconds", said)
-    assert all("tracker" in " ".join(own.cmdline()) for own in set(psutil.Process().children()) - before)
+    left = set(psutil.Process().children(recursive=True)) - before
+    assert [process.ppid() for process in left] in ([], [os.getpid()])  # at most the fork server
 
 
 def test_a_block_that_always_kills_its_worker_ends_the_run_with_the_rounds_before_it_saved(tmp_path):

@@ -101,7 +101,7 @@ def test_saying_nothing_works_wherever_the_experiment_fits(machine, needs):
         ({"threads": 64}, 8),
         ({"threads": 7, "threads_per_worker": 2}, 3),
         ({"workers": 50}, 20),
-        ({"memory": "1.2GB"}, 3),  # 310 MB for the server, and 290 MB for each worker
+        ({"memory": "1.2GB"}, 5),  # 310 MB for the server, 210 MB for the fork server, 125 MB for each worker
         ({"memory": "450MB"}, 1),
         ({"ray": "head:6379"}, 20),
         ({"ray": "head:6379", "threads": 12}, 12),
@@ -127,7 +127,7 @@ def test_clients_workers_and_gpus_are_independent_numbers():
     [
         ({}, {"threads": 2, "workers": 3}, "exceed threads=2"),
         ({}, {"memory": "400MB"}, "1 worker this run needs about 410.0 MB, but memory is 400.0 MB"),
-        ({}, {"memory": "1GB", "workers": 4}, "4 workers this run needs about 1.5 GB.*fewer workers"),
+        ({}, {"memory": "800MB", "workers": 4}, "4 workers this run needs about 1.0 GB.*fewer workers"),
         ({"memory": 256 * MB}, {}, "this machine grants 256.0 MB"),
         ({}, {"device": "cuda"}, "absent: torch finds no GPU"),
         ({"gpus": {"cuda:0": GB}}, {"device": "cuda:1"}, "absent: torch finds cuda:0"),
@@ -146,7 +146,7 @@ def test_refusals_say_what_is_needed(machine, asked, message):
         ({}, {"workers": 2}, "6 of 8 cores would idle: workers=8"),
         ({"blocks": 4}, {}, "only 4 blocks, and block=12"),
         ({"blocks": 2, "cohort": 2}, {}, "threads_per_worker=4"),
-        ({}, {"memory": "1.2GB"}, "memory=2.7GB would allow 8 workers"),
+        ({}, {"memory": "1.2GB"}, "memory=1.6GB would allow 8 workers"),
     ],
 )
 def test_idle_cores_come_with_the_setting_that_would_use_them(needs, asked, advice):

@@ -65,10 +65,10 @@ class TestEveryExecutor:
 
 def test_a_dead_worker_is_reported_and_nothing_is_left_open():
     pool, open_before = pool_of_two(), None
-    for _ in range(2):  # loky's trackers start with the first pool, and stay
+    for _ in range(2):  # the fork server starts with the first pool, and stays
         open_before = psutil.Process().num_fds()
         pool.start(setup)
-        workers = pool.pids
+        *workers, _ = pool.pids
         with pytest.raises(covey.RunError, match="ended by SIGKILL"):
             list(pool.map(1, [1, "die", 2]))
         pool.close()

@@ -50,7 +50,7 @@ FLAT = """if True:
     import gc, json, psutil, covey, support
 
     def state():
-        processes = [psutil.Process(), *psutil.Process().children()]
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         threads = sorted(thread.id for own in processes for thread in own.threads())
         return threads, sum(own.num_fds() for own in processes), sum(own.memory_info().rss for own in processes) / 1e6
 
@@ -80,7 +80,7 @@ def test_more_workers_than_clients_and_no_settings_at_all():
     before = psutil.Process().children()
     assert bits(run(trial, 2, workers=8).model) == bits(run(trial, 2).model)
     assert trial.run(2, progress=False).metrics["clients"] == 1
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= set(before)
 
 
 def watched(rounds, **series):

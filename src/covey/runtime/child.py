@@ -1,18 +1,21 @@
 """The main loop of a pool's worker process."""
 
 import gc
-import multiprocessing
-import operator
+import importlib
+import io
 import os
-import signal
+import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing import reduction
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from covey.runtime.allowance import MemoryRelease, ProcessLimits, portable
+import psutil
+
+from covey.runtime.allowance import MemoryRelease, portable
 
 
 class Message(NamedTuple):
@@ -20,28 +23,57 @@ class Message(NamedTuple):
     body: Any
 
 
-class Inherited(NamedTuple):
-    """A file descriptor among a new process's arguments, which is duplicated into that process."""
+class Context(NamedTuple):
+    """The first thing that a worker is sent: what it would inherit if the caller had spawned it."""
 
-    descriptor: int
+    variables: dict[str, str]
+    folder: str
+    umask: int
+    path: list[str]
+    arguments: list[str]
+    streams: list[int]
+    """Those of standard output and standard error that are open."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.methodcaller("detach"), (reduction.DupFd(self.descriptor),)
+    @classmethod
+    def current(cls) -> "Context":
+        os.umask(umask := os.umask(0o077))
+        streams = []
+        for stream in (1, 2):
+            with suppress(OSError):  # if it is closed, or its number has gone to some file
+                streams += [stream] * os.get_inheritable(stream)
+        return cls(dict(os.environ), str(Path.cwd()), umask, sys.path, sys.argv, streams)
+
+    def adopt(self, streams: Sequence[int]) -> None:
+        for descriptor, stream in zip(streams, self.streams, strict=True):
+            os.dup2(descriptor, stream)
+            os.close(descriptor)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a worker is ended by SIGKILL, which flushes nothing
+            sys.stdout.reconfigure(line_buffering=True)
+        os.environ.clear()
+        os.environ.update(self.variables)
+        os.chdir(self.folder)
+        os.umask(self.umask)
+        sys.path[:], sys.argv[:] = self.path, self.arguments
+        importlib.invalidate_caches()
 
 
-def main(pipe: Connection, parent: int, descriptors: list[int], limits: ProcessLimits, device: str) -> None:
-    # Ctrl-C and a scheduler's SIGTERM reach the whole process group. The parent decides what becomes of the run.
-    for interrupt in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(interrupt, signal.SIG_IGN)
-    multiprocessing.set_start_method(None, force=True)  # loky's own would break a DataLoader in the user's code
-    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
-
+def main(caller: int, server: int, connection: int, *descriptors: int) -> None:
+    """Runs in a process just forked. The descriptors are three mailboxes, and then the context's streams."""
+    threading.Thread(target=_exit_with_caller, args=(psutil.Process(caller), server), daemon=True).start()
+    pipe = Connection(connection)
+    context, limits, device = pipe.recv()
+    context.adopt(descriptors[3:])
     _yield_to_the_server()
-    gc.disable()  # until all is imported, which it would only slow
-    from covey.runtime.mailbox import Mailbox  # only now, since importing torch takes a second
+    # Not at the top, since this module is imported before torch, to start the fork server.
+    import numpy as np
+    import torch
+
+    from covey.runtime.mailbox import Mailbox
     from covey.runtime.packing import pack
 
-    setup_box, shared_box, task_box = (Mailbox(descriptor) for descriptor in descriptors)
+    np.random.seed()  # or all workers would draw the same numbers, wherever Covey does not seed them
+    torch.default_generator.seed()
+    setup_box, shared_box, task_box = (Mailbox(descriptor) for descriptor in descriptors[:3])
     work: Any = None
     shared, release_memory = None, MemoryRelease()
     with limits.kept():
@@ -54,8 +86,7 @@ def main(pipe: Connection, parent: int, descriptors: list[int], limits: ProcessL
                         continue
                     if kind == "setup":
                         setup = setup_box.view(handle)
-                        gc.freeze()  # or each full collection would walk through all of torch
-                        gc.enable()
+                        gc.freeze()  # or each full collection would walk through all that the setup has imported
                         work, result = setup.follow(device), None
                     else:
                         result = work(shared, task_box.get(handle))
@@ -75,8 +106,14 @@ def _yield_to_the_server() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _exit_with_parent(parent: int) -> None:
-    """Exits when the parent dies, which a worker in the middle of a long task would not otherwise notice."""
-    while os.getppid() == parent:
+def _exit_with_caller(caller: psutil.Process, server: int) -> None:
+    """Exits when the caller dies. While the fork server lives, that one sees to it."""
+    while os.getppid() == server or is_alive(caller):
         time.sleep(0.25)
     os._exit(1)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -37,7 +37,7 @@ class Executor(ABC):
 
     @property
     def pids(self) -> list[int]:
-        """The workers on this machine, whose memory and threads count towards the run's."""
+        """The processes on this machine whose memory and threads count towards the run's."""
         return []
 
     def activity(self) -> list[str]:

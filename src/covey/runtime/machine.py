@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import psutil
-import torch
 
 _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 """Above `memory.high` a process is not killed, but throttled until it hardly moves."""
@@ -50,12 +49,16 @@ class _Gpus(Mapping[str, int]):
     """Maps GPUs to their free bytes, lazily, since querying a GPU takes some of its memory."""
 
     def __len__(self) -> int:
+        import torch  # not before, since the cores are counted before torch is loaded
+
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
     def __iter__(self) -> Iterator[str]:
         return (f"cuda:{index}" for index in range(len(self)))
 
     def __getitem__(self, name: str) -> int:
+        import torch
+
         with suppress(RuntimeError):  # it is too full even for that
             return torch.cuda.mem_get_info(name)[0] + torch.cuda.memory_reserved(name)
         return 0

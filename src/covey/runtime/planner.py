@@ -10,8 +10,10 @@ from covey.errors import SettingsError
 from covey.runtime.machine import Machine
 from covey.runtime.resources import Resources
 
-# The first two are as measured on Linux with torch's CPU build. The GPU's are generous guesses.
-_PROCESS_BYTES = 190 * 10**6
+# The first four are as measured on Linux with torch's CPU build. The GPU's are generous guesses.
+_FORK_SERVER_BYTES = 210 * 10**6
+_PROCESS_BYTES = 25 * 10**6  # a forked worker shares the rest with the fork server
+_ACTOR_BYTES = 190 * 10**6
 _RAY_BYTES = 600 * 10**6
 _GPU_PROCESS_BYTES = 1000 * 10**6
 _GPU_CONTEXT_BYTES = 600 * 10**6
@@ -180,10 +182,10 @@ class _Planner:
         per_worker = (
             estimate.reading
             + estimate.objects
-            + _PROCESS_BYTES
+            + (_ACTOR_BYTES if self.asked.ray else _PROCESS_BYTES)
             + (estimate.worker if self.on_cpu else _GPU_PROCESS_BYTES)
         )
-        return total + workers * per_worker + (_RAY_BYTES if self.asked.ray else 0)
+        return total + workers * per_worker + (_RAY_BYTES if self.asked.ray else _FORK_SERVER_BYTES)
 
     def _on_gpu(self, index: int, workers: int) -> int:
         per_worker = (

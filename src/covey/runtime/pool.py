@@ -1,43 +1,38 @@
 """Long-lived worker processes on this machine."""
 
-import os
 import signal
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
 from typing import Any
 
-from loky.backend.process import LokyProcess
-
-from covey.runtime import child
 from covey.runtime.allowance import ProcessLimits
-from covey.runtime.child import Inherited, Message
+from covey.runtime.child import Context, Message
 from covey.runtime.dispatch import Dispatcher, Lost, WorkerConnection
 from covey.runtime.executor import Setup
 from covey.runtime.mailbox import Mailbox, SharedMemoryHandle
 from covey.runtime.open_files import explaining_open_files
 from covey.runtime.packing import WorkerSetup, pack
+from covey.runtime.processes import ForkedProcess
 from covey.runtime.resources import Faults
 from covey.runtime.variables import thread_variables
 
 
 class _Process(WorkerConnection):
-    """A worker process. loky starts it, which avoids running the user's script again."""
-
     def __init__(
         self, device: str, limits: ProcessLimits, common: Sequence[Mailbox], setup: SharedMemoryHandle
     ) -> None:
         self.device, self._box = device, Mailbox.create()
         self.pipe, child_end = Pipe()
-        descriptors = [Inherited(box.descriptor) for box in (*common, self._box)]
-        self._process = LokyProcess(
-            target=child.main,
-            args=(child_end, os.getpid(), descriptors, limits, device),
-            env=thread_variables(limits.threads),
-        )
-        with child_end:
-            self._process.start()
-        self.pid, self.name = self._process.pid, f"worker process {self._process.pid}"
+        context, boxes = Context.current(), [box.descriptor for box in (*common, self._box)]
+        context.variables.update(thread_variables(limits.threads))
+        with child_end, ExitStack() as on_failure:
+            on_failure.callback(self._box.close)
+            on_failure.callback(self.pipe.close)
+            self.process = ForkedProcess([child_end.fileno(), *boxes, *context.streams])
+            on_failure.pop_all()
+        self.pid, self.name = self.process.pid, f"worker process {self.process.pid}"
+        self._send((context, limits, device))
         self._shared: SharedMemoryHandle | None = None
         self._send(Message("setup", setup))
 
@@ -58,23 +53,18 @@ class _Process(WorkerConnection):
             raise body
         return self._box.get(body)
 
-    def has_ended(self) -> bool:
-        return not self._process.is_alive()
-
     def close(self) -> None:
-        if not self.has_ended():
-            os.kill(self._process.pid, signal.SIGKILL)
-        self._process.join()
+        self.process.end()
         self.pipe.close()
         self._box.close()
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: object) -> None:
         with suppress(OSError):  # if it has died, `receive` says so
             self.pipe.send(message)
 
     def _exit_reason(self) -> str:
-        self._process.join(5)
-        status = self._process.exitcode or 0
+        if (status := self.process.end(patience=5)) is None:
+            return "ended"
         if status == -signal.SIGKILL:
             return "was ended by SIGKILL (the system does that when memory runs out: set memory, or lower workers)"
         return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
@@ -86,6 +76,10 @@ class Pool(Dispatcher[_Process]):
     def __init__(self, devices: Sequence[str], limits: ProcessLimits, faults: Faults) -> None:
         super().__init__(devices, faults)
         self._limits = limits
+
+    @property
+    def pids(self) -> list[int]:
+        return [*super().pids, *{worker.process.server_pid for worker in (*self._idle, *self._busy)}]
 
     @explaining_open_files()
     def _open(self, setup: Setup) -> Sequence[str]:
@@ -106,5 +100,7 @@ class Pool(Dispatcher[_Process]):
         # A child of a dead worker may keep its pipe open, so the process is looked at as well.
         ready = wait([worker.pipe for worker in workers], 1 if timeout is None else min(timeout, 1))
         return [
-            worker for worker in workers if worker.pipe in ready or (not ready and timeout != 0 and worker.has_ended())
+            worker
+            for worker in workers
+            if worker.pipe in ready or (not ready and timeout != 0 and worker.process.has_ended())
         ]

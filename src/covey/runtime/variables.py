@@ -1,4 +1,4 @@
-"""Sets thread counts through environment variables, which are all that a library reads while it loads."""
+"""The environment variables that libraries read while they load, such as their thread counts."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -11,11 +11,28 @@ _THREAD_COUNTS = (
     "NUMEXPR_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
+_READ_WHILE_LOADING = (
+    *("PYTHON", "LANG", "LC_", "TZ", "TMPDIR", "LD_", "DYLD_", "GLIBC_", "MALLOC_", "PYDANTIC_"),
+    *("TORCH", "PYTORCH_", "ATEN_", "C10_", "THP_", "ONEDNN_", "DNNL_", "MKL", "FBGEMM_", "NPY_", "NUMPY_"),
+    *("OMP_", "GOMP_", "KMP_", "OPENBLAS_", "CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_", "HIP_", "HSA_", "ROCR_"),
+)
+"""The prefixes of the variables that Python, the C library, torch or NumPy may read only once."""
+_SET_BY_LIBRARIES = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR", "CUDA_MODULE_LOADING")
 
 
 def thread_variables(threads: int) -> dict[str, str]:
     """Returns the variables for fixed-size teams. With dynamic ones, OpenMP keeps ending and starting threads."""
     return dict.fromkeys(_THREAD_COUNTS, str(threads)) | {"OMP_DYNAMIC": "FALSE", "MKL_DYNAMIC": "FALSE"}
+
+
+def read_while_loading() -> dict[str, str]:
+    """Returns the variables that it is too late to change once torch is imported. Thread counts can be set later."""
+    ignored = {*thread_variables(1), *_SET_BY_LIBRARIES}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_READ_WHILE_LOADING) and name not in ignored
+    }
 
 
 @contextmanager
