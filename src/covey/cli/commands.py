@@ -30,6 +30,7 @@ from covey.cli.options import (
     overrides,
     print_metrics,
     print_outcome,
+    start_early,
     train,
 )
 
@@ -90,6 +91,7 @@ def run(
     profile: Annotated[bool, typer.Option("--profile", help="At the end, show where a round's time went.")] = False,
 ) -> None:
     """Run an experiment, or resume or extend the one in DIR."""
+    start_early(file, overrides(context))
     loaded = covey.load(file, overrides(context))
     done = train(loaded, out, overwrite=overwrite, continue_from=continue_from, checkpoint_seconds=checkpoint_seconds)
     print_outcome(done)
@@ -155,6 +157,7 @@ def sweep(
     overwrite: Overwrite = False,
 ) -> None:
     """Run or resume a grid of experiments."""
+    start_early(file, overrides(context))
     results = covey.sweep(file, out, overrides=overrides(context), overwrite=overwrite)
     print(f"{results}\n\nEvery run is in {results.folder / 'results.csv'}. `covey report` draws them.")
     if not any(row["status"] in ("done", "diverged") for row in results):

@@ -2,14 +2,18 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from covey.errors import CoveyError
+
 if TYPE_CHECKING:
     from covey.config import ExperimentFile
+    from covey.config.text import Table
     from covey.runs.run import Run
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="An experiment file (TOML).", show_default=False)]
@@ -49,6 +53,18 @@ def overrides(context: typer.Context, **computed: object) -> list[str]:
     flags = ((table + name, given.get(name)) for table, names in _SETTING_FLAGS.items() for name in names)
     assignments = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags if value is not None)
     return [*(context.params["settings"] or ()), *assignments]
+
+
+def start_early(source: "Path | Table", settings: Iterable[str] = ()) -> None:
+    """Starts the workers' fork server, if the file or table may need it, to import torch while this process does."""
+    from covey.config.text import override, read_table
+    from covey.runtime.processes import expect_pool
+
+    with suppress(CoveyError, OSError, TypeError, AttributeError):  # loading it says what is wrong
+        if isinstance(source, Path) and not source.is_file():  # a pipe can be read only once
+            return
+        table = override(read_table(source) if isinstance(source, Path) else source, settings)
+        expect_pool(table.get("resources", {}), table.get("faults", {}).get("timeout"))
 
 
 def train(file: "ExperimentFile", out: str | Path | None, *callbacks: Any, **options: Any) -> "Run":

@@ -1,5 +1,6 @@
 """Experiment files: TOML that mirrors the Python objects."""
 
-from covey.config.build import ExperimentFile, load, load_recorded
+import lazy_loader
 
-__all__ = ["ExperimentFile", "load", "load_recorded"]
+# A command reads its file's resources before it waits for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -28,6 +28,7 @@ from covey.runs.saved import SavedModel
 from covey.runtime.executor import Executor, InProcess
 from covey.runtime.machine import Machine
 from covey.runtime.planner import choose_devices
+from covey.runtime.processes import expect_pool
 from covey.runtime.resources import Faults, Resources
 from covey.runtime.threads import limited_threads
 from covey.tasks import Task
@@ -200,6 +201,8 @@ class Experiment(ExperimentSettings):
                 raise SettingsError("continue_from needs a run that was saved. Give that run a folder, as out.")
             given["continue_from"] = parent.folder
         checked = RunOptions(rounds=rounds, out=None if out is None else Path(out), **given)
+        if not checked.executor:
+            expect_pool(dict(checked.resources), checked.faults.timeout)
         return Trainer(prepare(with_start(self, checked), checked), checked, callbacks)
 
 

@@ -21,6 +21,7 @@ from covey.runtime.interrupts import Interrupts
 from covey.runtime.machine import Machine
 from covey.runtime.planner import choose_devices
 from covey.runtime.pool import Pool
+from covey.runtime.processes import expect_no_pool, expect_pool
 from covey.runtime.resources import Faults, Resources
 from covey.sweeps.cell import Runner
 from covey.sweeps.csv_table import CsvTable
@@ -65,7 +66,9 @@ def sweep(
             given = {name: getattr(resources, name) for name in resources.model_fields_set} if resources else {}
             resources = Resources(**stated if isinstance(stated, dict) else {}).replace(**given)
     cells, folder, resources = cells_of(grid), SweepFolder(out), resources or Resources()
+    expect_pool(dict(resources))
     with ExitStack() as stack:
+        stack.callback(expect_no_pool)
         stack.enter_context(Interrupts().handled())
         stack.enter_context(folder.locked())
         stamp, generation = begin(folder, source, cells, overwrite=overwrite, is_remote=resources._is_remote)

@@ -11,6 +11,7 @@ from covey.runtime.cluster.executor import Cluster
 from covey.runtime.executor import Executor, InProcess
 from covey.runtime.planner import ResourcePlan
 from covey.runtime.pool import Pool
+from covey.runtime.processes import expect_no_pool
 from covey.runtime.resources import Faults, Resources
 from covey.runtime.watchdog import Stalls
 from covey.trainer.prepared import RunOptions
@@ -21,6 +22,8 @@ class Workers:
     def __init__(self, job: Job, start: Start, options: RunOptions, resources: ExitStack) -> None:
         self.executor = options.executor or executor_for(start.resources, options.resources, options.faults)
         resources.callback(self.executor.close)
+        if not isinstance(self.executor, Pool):
+            expect_no_pool()
         self.stalls = Stalls(options.faults.stall, self.executor.activity, self.executor.limit)
         resources.enter_context(self.stalls.running())
         self._job, self._start, self._faults, self._is_started = job, start, options.faults, False

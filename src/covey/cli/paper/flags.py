@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import covey
-from covey.cli.options import overrides
+from covey.cli.options import overrides, start_early
 
 if TYPE_CHECKING:
     from covey.config.text import Table
@@ -59,6 +59,7 @@ def print_table(table: "Table", cohort: int) -> None:
 
 
 def load_table(table: "Table") -> "covey.ExperimentFile":
+    start_early(table)
     from covey.config.build import from_table
 
     print(shlex.join(["covey", *sys.argv[1:]]), flush=True)
