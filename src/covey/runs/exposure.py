@@ -29,8 +29,8 @@ def exposure_of(train: FederatedData) -> Exposure:
     if is_elsewhere(train):
         return {"rows": "sites"}
     holders = np.flatnonzero(train.sizes)
-    spread = holders[np.unique(np.linspace(0, len(holders) - 1, _MARKED_CLIENTS).astype(np.int64))]
-    return {"rows": _rows(train), "marks": _marks(train, [train.client_ids[index] for index in spread.tolist()])}
+    spread = dict.fromkeys(holders[np.linspace(0, len(holders) - 1, _MARKED_CLIENTS).astype(np.int64)].tolist())
+    return {"rows": _rows(train), "marks": _marks(train, [train.client_ids[index] for index in spread])}
 
 
 def overlaps(exposure: Exposure, train: FederatedData, fingerprint: str | None) -> bool:
