@@ -7,8 +7,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import loky
 import psutil
+
+from covey.runtime import machine
 
 PRINT_VERSIONS = """
 import importlib.metadata as metadata, platform, sys
@@ -33,7 +34,7 @@ class Machine:
         return cls(
             cpu=name[1] if name else platform.machine(),
             gpu=_output(sys.executable, PRINT_GPU) if device == "cuda" else None,
-            cores=loky.cpu_count(),  # honours affinity and a container's quota
+            cores=machine.Machine.detect().cores,  # honours affinity and a container's quota
             memory_bytes=psutil.virtual_memory().total,
             covey_versions=_output(sys.executable, PRINT_VERSIONS, "covey", "torch"),
             peer_versions=_output(peers, PRINT_VERSIONS, "pfl", "flwr", "ray", "torch") if peers else None,

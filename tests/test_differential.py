@@ -59,7 +59,7 @@ LAYERS = {
     ),
     "branching": lambda: Layer(lambda self, x: self.inner[0](x) if x[0, 0] > 0 else x, linear()),
     "asking for gradients": lambda: Layer(lambda self, x: self.inner[0](x) * (1 + x.requires_grad), linear()),
-    "voting": lambda: Layer(lambda self, x: self.inner[0](x) if (x > -9).all() else x, linear()),
+    "voting": lambda: Layer(lambda self, x: x if (x < -9).any() else self.inner[0](x), linear()),
     "voting apart": lambda: Layer(lambda self, x: x / 2 if (x > 1).any() else x),
     "centred": lambda: Layer(lambda self, x: x - x.mean(0) / 2),
     "averaging": lambda: Layer(averaging, mean=nn.Buffer(torch.zeros(WIDTH))),

@@ -304,7 +304,7 @@ class Noisy(nn.Module):
     ids=["alone", "stacked", "faulty"],
 )
 def test_a_clients_absence_changes_the_sum_by_no_more_than_the_clip(engine, neighbour):
-    """Without client 0 the others get other places, other neighbours and less padding."""
+    """Without client 2 the others get other places, other neighbours and less padding."""
 
     def total(clients):
         jittered = data.from_clients(clients).map(lambda batch: (batch[0] + 9 * torch.randn_like(batch[0]), batch[1]))
@@ -313,8 +313,8 @@ def test_a_clients_absence_changes_the_sum_by_no_more_than_the_clip(engine, neig
         return step_of(trial, engine=engine, block=5) * len(clients)
 
     clients = make_clients([12, 10, 9, 7, 6, 6, 5, 3, 2, 2, 1])
-    clients[0][0][-1] *= neighbour  # which sends its whole stack to the sequential engine
-    change = (total(clients) - total({at: clients[at] for at in range(1, 11)})).norm()
+    clients[2][0][-1] *= neighbour  # which sends its whole stack to the sequential engine
+    change = (total(clients) - total({at: clients[at] for at in clients if at != 2})).norm()
     assert change == pytest.approx(0.01 if neighbour == 1 else 0, abs=5e-5)
 
 
@@ -333,11 +333,11 @@ def test_an_update_whose_steps_cancel_is_still_clipped_to_the_bound():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(privacy.Gaussian, "bounded", lambda _, tensors, state: seen.append(tensors[DELTA]) or tensors)
         run(trial, engine="stacked", block=8)
-    assert 0 < seen[0].norm() <= 1e-3
+    assert 0.9e-3 < seen[0].norm() <= 1e-3
 
 
 def test_privacy_never_puts_several_clients_in_one_batch():
-    model = zoo.variant("Voting", lambda m, h: m.middle(h) if (h > -9).all() else h)
+    model = zoo.variant("Voting", lambda m, h: h if (h < -9).any() else m.middle(h))
     assert experiment(model=model).explain().engine == "stacked"
     assert "whom privacy must keep apart" in private(model=model).explain().reason
 

@@ -118,7 +118,7 @@ def test_a_fault_that_the_probe_cannot_see_falls_back_in_the_round(warned):
     "body",
     [
         lambda m, h: h / 2 if (h > 0.9999).any() else h,
-        lambda m, h: h if (h < 0.9999).sum() == h.numel() else h / 2,
+        lambda m, h: h if (~(h > 0.9999)).sum() == h.numel() else h / 2,
         lambda m, h: h / 2 if (h > 0.9999).sum() > 3 else h,
         lambda m, h: h / 2 if (h > 0.9999).long().max() else h,
     ],

@@ -180,7 +180,7 @@ def _share_memory(model):
 
 def _voting(body):
     """vmap refuses a model that reads a value, so this one runs on one large batch."""
-    return lambda model, h: body(model, h) if (h > -9).all() else h
+    return lambda model, h: h if (h < -9).any() else body(model, h)
 
 
 VECTORS = [
@@ -216,7 +216,7 @@ VECTORS = [
     variant("VotingExpanded", _voting(lambda m, h: m.middle(h + m.token.expand(len(h), -1))), token=_parameter(1, 16)),
     variant("SkipsAnIdleMask", lambda m, h: m.middle(h if (h > -0.9).all() else h * (h > -0.9))),
     variant("Dropping", lambda m, h: F.dropout(m.middle(h), 0.3, inplace=True) + torch.rand(len(h), 1)),
-    variant("DroppingRows", _voting(lambda m, h: m.middle(h) * h.new_empty(len(h), 1).bernoulli_(0.7))),
+    variant("DroppingRows", _voting(lambda m, h: m.middle(h) * h.new_empty(len(h), 1).bernoulli_(1 - m.training / 3))),
     altered("LinearSubclass", lambda m: setattr(m, "middle", Doubling(16, 16))),
     altered("TransformedWeight", lambda m: setattr(m, "middle", Standardizing(16, 16))),
     altered("NoBias", lambda m: setattr(m, "middle", nn.Linear(16, 16, bias=False))),

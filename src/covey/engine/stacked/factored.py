@@ -82,7 +82,7 @@ class Factored:
         return outgoing
 
     def squared_gradient_norms(self) -> Tensor | float:
-        return sum(self._squared_norms(*self._joined_pending(), slack=0)) if self.pending else 0.0
+        return self._squared_norms(*self._joined_pending())[0] if self.pending else 0.0
 
     def step(self, active: int, clip_factors: Tensor | None) -> None:
         """Under any but plain SGD, the loss must have reached the layer."""
@@ -161,26 +161,26 @@ class Factored:
             if used < rows:  # the gap holds any bytes
                 inputs[client, used:], gradients[client, used:] = 0, 0
         gradients = gradients * self._final_responses()[:, :rows, None]
-        squares = sum(part.double() for part in self._squared_norms(inputs, gradients, _NORM_SLACK))
-        assert isinstance(squares, Tensor)
+        (squares, uncancelled), rounding = self._squared_norms(inputs, gradients), torch.finfo(inputs.dtype).eps
+        squares, slack = squares.double(), _NORM_SLACK * rounding * uncancelled.double()
+        for client in (slack > squares / 1000).nonzero()[:, 0].tolist():  # rather than clip it too much
+            exact = self._squared_norms(inputs[client, None].double(), gradients[client, None].double())[0][0]
+            squares[client], slack[client] = (exact.sqrt() + (rounding * slack[client]).sqrt()).square(), 0
+        squares += slack
         if (lost := torch.from_numpy(1 - self._weight.kept[self._taken]).to(inputs.device)).any():
             overlaps = (project(inputs, self.start.T) * gradients).sum((1, 2), dtype=torch.float64)
             shrinkage = lost.square() * self.start.square().sum(dtype=torch.float64)
-            squares += 2 * lost * overlaps + shrinkage * (1 + _NORM_SLACK * torch.finfo(inputs.dtype).eps)
+            squares += 2 * lost * overlaps + shrinkage * (1 + _NORM_SLACK * rounding)
         if self._dense:
             squares[: len(self._dense.values)] = self._dense.squared_norms()
         return squares
 
-    def _squared_norms(self, inputs: Tensor, gradients: Tensor, slack: float) -> list[Tensor]:
-        """Returns terms that add up to each client's |G^T A|^2, which is the sum of (A A^T) * (G G^T)."""
+    def _squared_norms(self, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each client's |G^T A|^2, which is the sum of (A A^T) * (G G^T), and what it would be at most."""
         if inputs.shape[1] > self._max_rows:
-            return [torch.bmm(gradients.mT, inputs).square_().sum((1, 2))]
+            return (squares := torch.bmm(gradients.mT, inputs).square_().sum((1, 2))), squares
         products = dots(inputs, inputs).mul_(dots(gradients, gradients))
-        squares = products.sum((1, 2)).clamp_(min=0)
-        if not slack:
-            return [squares]
-        largest = products.diagonal(0, 1, 2).sqrt().sum(1)  # the norm if nothing cancelled
-        return [squares, slack * torch.finfo(inputs.dtype).eps * largest.square()]
+        return products.sum((1, 2)).clamp_(min=0), products.diagonal(0, 1, 2).sqrt().sum(1).square()
 
     def _product(self, vectors: Tensor, shared: Tensor, left: Tensor, right: Tensor, clients: slice) -> Tensor:
         product = project(vectors, shared).detach()  # not a view, which the model could not change in place
