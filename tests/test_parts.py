@@ -16,7 +16,7 @@ import covey
 from covey import aggregate, attack, client, compress, optim, sample, schedule
 from covey.config.kinds import CALLBACKS, PARTITIONERS, PARTS, PREAGGREGATORS, SCHEDULES
 from covey.core import BUFFERS, DELTA, Key, Layout, Update
-from covey.core.kernels.products import dots, outer_sum, project
+from covey.core.kernels.products import correct, dots, outer_sum, project
 from covey.core.part import describe
 from covey.core.update import merged
 from covey.engine.plan import EnginePlan
@@ -290,3 +290,7 @@ def test_each_clients_dots_match_float64_in_any_layout(sizes, layout):
         "transposed": many.mT.contiguous().mT,
     }[layout]
     torch.testing.assert_close(dots(few, many), (few.double() @ many.double().mT).float())
+    out, weights, right = torch.randn(clients, rows, 27), torch.randn(count), torch.randn(clients, count, 27)
+    expected = 0.7 * out - (few.double() @ many.double().mT * weights) @ right.double()
+    correct(out, 0.7, few, many, weights, right)
+    torch.testing.assert_close(out, expected.float(), atol=1e-4, rtol=1e-4)

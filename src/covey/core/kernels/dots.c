@@ -22,6 +22,13 @@ typedef struct {
     Py_ssize_t out, length;
 } Product;
 
+typedef struct {
+    Product product;
+    Rows right;
+    Py_ssize_t width, weights;
+    float scale;
+} Correction;
+
 WITH_FMA INLINE void patch(const float *few, const float *many, float *out, Py_ssize_t length, Py_ssize_t across,
                            const int rows, const int columns) {
     Py_ssize_t whole = length / WIDTH * WIDTH;
@@ -50,25 +57,82 @@ WITH_FMA INLINE void strip(const float *few, const float *many, float *out, Py_s
     if (top < rows) patch(few + top * length, many, out + top * across, length, across, 1, columns);
 }
 
-/* A part is one client. Its few rows stay in the nearest cache while the many pass by. */
-WITH_FMA static void client_dots(const void *given, Py_ssize_t client, Lanes *unused) {
-    const Product *task = given;
+INLINE const float *rows_of(const Rows *rows, Py_ssize_t client) {
+    return (const float *)rows->address + client * rows->per_client;
+}
+
+/* One client's few rows stay in the nearest cache while the many pass by. */
+WITH_FMA static void all_dots(const Product *task, Py_ssize_t client, float *out) {
     Py_ssize_t rows = task->few.count, columns = task->many.count, length = task->length, first = 0;
-    const float *few = (const float *)task->few.address + client * task->few.per_client;
-    const float *many = (const float *)task->many.address + client * task->many.per_client;
-    float *out = (float *)task->out + client * rows * columns;
+    const float *few = rows_of(&task->few, client), *many = rows_of(&task->many, client);
     for (; first + PAIR <= columns; first += PAIR) strip(few, many + first * length, out + first, length, rows, columns, PAIR);
     if (first < columns) strip(few, many + first * length, out + first, length, rows, columns, 1);
 }
 
+static void client_dots(const void *given, Py_ssize_t client, Lanes *unused) {
+    const Product *task = given;
+    all_dots(task, client, (float *)task->out + client * task->few.count * task->many.count);
+}
+
+/* out <- scale * out - overlaps @ right, for a few rows and vectors of it. */
+WITH_FMA INLINE void subtract(const Correction *task, const float *overlaps, const float *right, float *out,
+                              const int rows, const int vectors) {
+    Py_ssize_t count = task->right.count, width = task->width;
+    Vector sums[ROWS][PAIR] = {0};
+    for (Py_ssize_t at = 0; at < count; at++) EACH(row, rows) EACH(vector, vectors)
+        sums[row][vector] += overlaps[row * count + at] * *(const Vector *)(right + at * width + vector * WIDTH);
+    EACH(row, rows) EACH(vector, vectors) {
+        Vector *place = (Vector *)(out + row * width + vector * WIDTH);
+        *place = task->scale * *place - sums[row][vector];
+    }
+}
+
+WITH_FMA INLINE void subtract_strip(const Correction *task, const float *overlaps, const float *right, float *out,
+                                    const int vectors) {
+    Py_ssize_t top = 0, rows = task->product.few.count, count = task->right.count, width = task->width;
+    for (; top + ROWS <= rows; top += ROWS) subtract(task, overlaps + top * count, right, out + top * width, ROWS, vectors);
+    for (; top + 2 <= rows; top += 2) subtract(task, overlaps + top * count, right, out + top * width, 2, vectors);
+    if (top < rows) subtract(task, overlaps + top * count, right, out + top * width, 1, vectors);
+}
+
+WITH_FMA static void client_correction(const void *given, Py_ssize_t client, Lanes *scratch) {
+    const Correction *task = given;
+    Py_ssize_t rows = task->product.few.count, count = task->right.count, width = task->width, first = 0;
+    const float *right = rows_of(&task->right, client), *weights = (const float *)task->weights;
+    float *overlaps = (float *)scratch, *out = (float *)task->product.out + client * rows * width;
+    all_dots(&task->product, client, overlaps);
+    for (Py_ssize_t row = 0; row < rows; row++)
+        for (Py_ssize_t at = 0; at < count; at++) overlaps[row * count + at] *= weights[at];
+    for (; first + PAIR * WIDTH <= width; first += PAIR * WIDTH) subtract_strip(task, overlaps, right + first, out + first, PAIR);
+    for (; first + WIDTH <= width; first += WIDTH) subtract_strip(task, overlaps, right + first, out + first, 1);
+    for (; first < width; first++)
+        for (Py_ssize_t row = 0; row < rows; row++) {
+            float sum = 0;
+            for (Py_ssize_t at = 0; at < count; at++) sum += overlaps[row * count + at] * right[at * width + first];
+            out[row * width + first] = task->scale * out[row * width + first] - sum;
+        }
+}
+
 /* Tensors come as addresses, since making arrays of them would take as long as a small product. */
+#define FIELDS(rows) &(rows).address, &(rows).per_client, &(rows).count
+
 PyObject *dots(PyObject *module, PyObject *arguments) {
     Product task;
     Py_ssize_t clients;
     int threads;
-    if (!PyArg_ParseTuple(arguments, "(nnn)(nnn)nnni", &task.few.address, &task.few.per_client, &task.few.count,
-                          &task.many.address, &task.many.per_client, &task.many.count, &task.out, &clients, &task.length,
-                          &threads))
+    if (!PyArg_ParseTuple(arguments, "(nnn)(nnn)nnni", FIELDS(task.few), FIELDS(task.many), &task.out, &clients,
+                          &task.length, &threads))
         return NULL;
     return share_out(client_dots, &task, clients, 0, threads);
+}
+
+PyObject *correct(PyObject *module, PyObject *arguments) {
+    Correction task;
+    Product *product = &task.product;
+    Py_ssize_t clients;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "(nnn)(nnn)nnni(nnn)nnf", FIELDS(product->few), FIELDS(product->many), &product->out,
+                          &clients, &product->length, &threads, FIELDS(task.right), &task.width, &task.weights, &task.scale))
+        return NULL;
+    return share_out(client_correction, &task, clients, product->few.count * task.right.count / LANES, threads);
 }

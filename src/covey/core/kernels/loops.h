@@ -40,4 +40,5 @@ PyObject *column_means(PyObject *module, PyObject *arguments);
 PyObject *sketch(PyObject *module, PyObject *arguments);
 PyObject *estimate(PyObject *module, PyObject *arguments);
 PyObject *dots(PyObject *module, PyObject *arguments);
+PyObject *correct(PyObject *module, PyObject *arguments);
 PyObject *tile(PyObject *module, PyObject *arguments);

@@ -7,6 +7,7 @@ static PyMethodDef functions[] = {
     {"sketch", sketch, METH_VARARGS, NULL},
     {"estimate", estimate, METH_VARARGS, NULL},
     {"dots", dots, METH_VARARGS, NULL},
+    {"correct", correct, METH_VARARGS, NULL},
     {"tile", tile, METH_VARARGS, NULL},
     {"sorts_at_once", sorts_at_once, METH_NOARGS, NULL},
     {NULL},

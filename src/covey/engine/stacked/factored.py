@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from covey.core import SGDSettings
-from covey.core.kernels.products import dots, outer_sum, project, rounded_up
+from covey.core.kernels.products import correct, dots, outer_sum, project, rounded_up
 from covey.engine.stacked.copies import Copies, first
 
 _NORM_SLACK = 16
@@ -52,14 +52,14 @@ class Factored:
         self.start, self._sgd, self._steps, self._corrections = start, sgd, steps, corrections
         # Beyond this many rows, reading the factors costs more than reading and writing a matrix per client.
         self._max_rows = start.numel() // sum(start.shape)
-        self._weight, self._velocity = _scalars(sgd, min(steps, self._max_rows + 1))
+        self._weight, self._velocity = _scalars(sgd, 2 ** min(steps, self._max_rows + 1).bit_length())  # few sizes, which stay cached
         self._inputs = start.new_empty(clients, 0, start.shape[1])
         self._gradients = start.new_empty(clients, 0, start.shape[0])
         self._step_of_row: list[int] = []
         self._rows, self._taken = [0] * clients, [0] * clients
         """How many rows each client has in the factors, and from how many steps."""
-        self._responses: Tensor | None = None
-        """For each row of an active client, unless all are `lr`."""
+        self._responses = start.new_empty(0)
+        """The scalar of each row of an active client."""
         self._dense: Copies | None = None
         """The weights of the leading clients, once their factors are multiplied out."""
         self.pending: list[tuple[Tensor, Tensor]] = []
@@ -185,12 +185,8 @@ class Factored:
     def _product(self, vectors: Tensor, shared: Tensor, left: Tensor, right: Tensor, clients: slice) -> Tensor:
         product = project(vectors, shared).detach()  # not a view, which the model could not change in place
         if rows := self._rows[0]:
-            overlaps, alpha = dots(vectors, _rows(left, clients, 0, rows)), -self._sgd.lr
-            if self._responses is not None:
-                overlaps, alpha = overlaps.mul_(self._responses), -1
-            product.baddbmm_(
-                overlaps, _rows(right, clients, 0, rows), beta=self._weight.kept[self._taken[0]], alpha=alpha
-            )
+            left, right = _rows(left, clients, 0, rows), _rows(right, clients, 0, rows)
+            correct(product, self._weight.kept[self._taken[0]], vectors, left, self._responses, right)
         return product
 
     def _joined_pending(self) -> tuple[Tensor, Tensor]:
@@ -209,8 +205,7 @@ class Factored:
         _rows(self._gradients, slice(0, active), start, end).copy_(gradients)
         self._step_of_row += [taken - 1] * width
         self._rows[:active], self._taken[:active] = [end] * active, [taken] * active
-        if self._sgd.momentum or self._sgd.weight_decay or self._sgd.proximal:
-            self._responses = self._tensor(self._weight.response[taken - np.array(self._step_of_row)])
+        self._responses = self._tensor(self._weight.response[taken - np.array(self._step_of_row)])
 
     def _final_responses(self) -> Tensor:
         """Returns the scalar of each client's each row, and zero for the rows that it does not have."""
@@ -219,7 +214,7 @@ class Factored:
         return self._tensor(self._weight.response[(np.array(self._taken)[:, None] - steps).clip(min=0)])
 
     def _tensor(self, array: NDArray[np.float64]) -> Tensor:
-        return torch.from_numpy(array).to(self.start)
+        return self.start.new_tensor(array)
 
 
 def _rows(factor: Tensor, clients: slice, start: int, end: int) -> Tensor:

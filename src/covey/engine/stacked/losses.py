@@ -1,5 +1,6 @@
 """Computes each client's loss from a joint forward pass. A pooled loss would be wrong with class weights or a sum."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from covey.core.metrics import MetricSums
 from covey.core.tree import map_tensors, take_rows, tensors_of
@@ -35,9 +37,11 @@ class Losses(NamedTuple):
     ) -> Sequence[Tensor | None]:
         """Returns the gradients of the sum of the clients' losses, each times its scale, plus the penalty."""
         factors = self.factors if scales is None else self.factors * scales[self.owners]
-        # Passed as incoming gradients, the factors would make torch import SymPy, which takes half a second.
-        total = self.terms.flatten().dot(torch.from_numpy(factors).to(self.terms))
-        return torch.autograd.grad(total if penalty is None else total + penalty, tensors, allow_unused=True)
+        roots, incoming = [self.terms], [self.terms.new_tensor(factors.reshape(self.terms.shape))]
+        if penalty is not None:
+            roots, incoming = [*roots, penalty], [*incoming, torch.ones_like(penalty)]
+        # This is `torch.autograd.grad` without its checks, which import SymPy and cost as much as a small layer.
+        return _engine_run_backward(tuple(roots), tuple(incoming), False, False, tuple(tensors), True, False)
 
 
 def mean_loss(sums: NDArray[np.float64], tasks: Sequence[ClientTask]) -> MetricSums:
@@ -81,15 +85,19 @@ def _watch_uses(output: Any) -> set[int]:
 
 def _cross_entropies(output: Tensor, step: Step) -> Losses:
     """Computes the default loss in one call: for each client, the mean over its targets that are not ignored."""
-    targets = step.targets
+    targets, clients = step.targets, len(step.widths)
     if step.widths != step.lengths:
         is_padding = np.arange(max(step.widths)) >= np.array(step.lengths)[:, None]
         mask = torch.from_numpy(is_padding.reshape(-1, *[1] * (targets.ndim - 1)))
         targets = targets.masked_fill(mask.to(targets.device), IGNORED)
     counted = targets.numpy(force=True).ravel() != IGNORED
-    owners = np.arange(len(step.widths)).repeat(np.multiply(step.widths, len(counted) // targets.shape[0]))
-    counts = np.bincount(owners, counted)
-    factors = 1 / np.where(counts, counts, np.nan)  # the mean of nothing is NaN, as in torch, and has no gradient
-    terms = F.cross_entropy(output, targets, reduction="none")
-    means = np.bincount(owners, terms.numpy(force=True).ravel() * np.nan_to_num(factors)[owners])
-    return Losses(terms, owners, factors[owners], np.stack([means * counts, counts]))
+    owners = _owners(tuple(step.widths), len(counted) // targets.shape[0])
+    terms = torch._C._nn.cross_entropy_loss(output, targets, None, 0)  # with no reduction
+    sums = np.array([np.bincount(owners, values, clients) for values in (terms.numpy(force=True).ravel(), counted)])
+    # The mean of nothing has no gradient, as in torch.
+    return Losses(terms, owners, (1 / np.maximum(sums[1], 1))[owners], sums)
+
+
+@functools.lru_cache(4)
+def _owners(widths: tuple[int, ...], terms_per_row: int) -> NDArray[np.int64]:
+    return np.arange(len(widths)).repeat(np.multiply(widths, terms_per_row))
