@@ -11,7 +11,7 @@ import covey
 from covey import client
 from covey.core import DELTA, Update
 from covey.engine import logits
-from covey.engine.vocabulary import Span
+from covey.engine.tables import Span
 from covey.engine.worker import BlockResult
 from covey.runtime.packing import pack, unpack
 

@@ -1,14 +1,11 @@
 """A language model's logits, which are computed only where the loss looks at them, and a chunk at a time.
 
 The output layer returns a stand-in that holds the layer's input. It can be sliced, transposed, reshaped and given to
-cross-entropy. Any other use computes the real logits, so the model and the loss need no change.
+cross-entropy.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,8 +15,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from covey.core.kernels.products import outer_sum, project
-from covey.core.tree import METADATA, map_tensors
+from covey.engine.deferred import Deferred, Origin, may_defer
+from covey.engine.stacked.batching import is_per_client
 
+_MIN_WORDS = 1000
 _CHUNK_VALUES = 2**22
 _MIN_CHUNK_ROWS = 128
 """With fewer, each chunk's pass over the weight would cost more than its arithmetic."""
@@ -27,138 +26,95 @@ _MIN_CHUNK_ROWS = 128
 _MOVES = {"__getitem__", "transpose", "permute", "movedim", "swapaxes", "contiguous"}
 _RESHAPES = {"view", "reshape", "flatten"}
 _MATRIX_TRANSPOSE, _REQUIRES_GRAD = (getattr(Tensor, name).__get__ for name in ("mT", "requires_grad"))
-_is_eager = ContextVar("is_eager", default=False)
+
+
+def widest_head(module: nn.Module) -> tuple[str, ...]:
+    """Returns the name of the last of the widest linear layers, if it is wide enough to score a vocabulary."""
+    widths = {name: layer.out_features for name, layer in module.named_modules() if type(layer) is nn.Linear}
+    return tuple(name for name in sorted(widths, key=widths.__getitem__)[-1:] if widths[name] >= _MIN_WORDS)
 
 
 def defer_logits(layer: nn.Linear) -> None:
     layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
 
 
-@contextmanager
-def eager_logits() -> Iterator[None]:
-    token = _is_eager.set(True)
-    try:
-        yield
-    finally:
-        _is_eager.reset(token)
-
-
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    compute = partial(F.linear, input, layer.weight, layer.bias)
     tensors = [tensor for tensor in (layer.weight, layer.bias) if tensor is not None]
-    is_stacked = torch._C._functorch.is_batchedtensor(input) or not all(type(t) is nn.Parameter for t in tensors)
+    is_stacked = is_per_client(input) or not all(type(tensor) is nn.Parameter for tensor in tensors)
     is_exact = input.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled(input.device.type)
-    if is_stacked or _is_eager.get() or not (is_exact and torch.is_grad_enabled()):
-        return F.linear(input, layer.weight, layer.bias)
-    head = _Head(layer.weight, layer.bias)
-    return Logits(input, input.ndim - 1, head, partial(F.linear, input, layer.weight, layer.bias))
+    if is_stacked or not (is_exact and may_defer()):
+        return compute()
+    shape = *input.shape[:-1], layer.out_features
+    return _Logits(shape, Origin(input, layer.weight, layer.bias), compute, input, input.ndim - 1)
 
 
-@dataclass
-class _Head:
-    weight: Tensor
-    bias: Tensor | None
-    is_computed: bool = False
-    """Whether the real logits exist. They may then have been changed in place, so no stand-in counts any more."""
-
-
-class Logits(Tensor):
+class _Logits(Deferred):
     """`hidden` has the logits' shape, but for the layer's input features on the axis of the classes."""
 
-    def __new__(cls, hidden: Tensor, axis: int, head: _Head, compute: Callable[[], Tensor]) -> "Logits":
-        shape = (*hidden.shape[:axis], len(head.weight), *hidden.shape[axis + 1 :])
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=hidden.dtype, device=hidden.device)
-
-    def __init__(self, hidden: Tensor, axis: int, head: _Head, compute: Callable[[], Tensor]) -> None:
-        self._hidden, self._axis, self._head, self._compute = hidden, axis, head, compute
-        self._real: Tensor | None = None
-
-    def computed(self) -> Tensor:
-        if self._real is None:
-            with torch.enable_grad():
-                self._head.is_computed, self._real = True, self._compute()
-        return self._real
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in METADATA or func is Tensor.stride:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
-        if args and type(args[0]) is cls and not args[0]._head.is_computed and torch.is_grad_enabled():
-            result = args[0]._deferred(func, args[1:], kwargs)
-            if result is not None:
-                return result
-        args, kwargs = map_tensors(lambda tensor: tensor.computed() if type(tensor) is cls else tensor, (args, kwargs))
-        return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError(f"{func} bypasses __torch_function__, and cannot be given deferred logits")
+    def __init__(
+        self, shape: Sequence[int], origin: Origin, compute: Callable[[], Tensor], hidden: Tensor, axis: int
+    ) -> None:
+        super().__init__(shape, origin, compute)
+        self.hidden, self.axis = hidden, axis
 
     def _deferred(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Returns the call's result if that needs no real logits, and otherwise None."""
-        name, head = getattr(func, "__name__", ""), self._head
+        name, weight = getattr(func, "__name__", ""), self.origin.weight
         if func is F.cross_entropy:
             return self._cross_entropy(*args, **kwargs)
         if func == _REQUIRES_GRAD:
-            return self._hidden.requires_grad or head.weight.requires_grad
+            return self.hidden.requires_grad or weight.requires_grad
         if name in ("float", "to") and (args or (torch.float32,)) in [(self.dtype,), (self.device,)] and not kwargs:
             return self
-        if name == "split" and isinstance(args[0], list) and kwargs == {"dim": 0} and self._axis:
-            return None if head.weight.requires_grad else self._split(args[0])  # or each piece would have a gradient
-        if not (name in _MOVES | _RESHAPES or func == _MATRIX_TRANSPOSE) or not _are_plain(args):
-            return None
-        classes, features = head.weight.shape
-        shape = list(
-            func(torch.empty(()).expand(self.shape), *args, **kwargs).shape if name != "contiguous" else self.shape
-        )
+        if name == "split" and isinstance(args[0], list) and kwargs == {"dim": 0} and self.axis:
+            return None if weight.requires_grad else self._split(args[0])  # or each piece would have a gradient
+        if (name in _MOVES | _RESHAPES or func == _MATRIX_TRANSPOSE) and _are_plain(args):
+            return self._rearranged(lambda tensor: func(tensor, *args, **kwargs), name)
+        return None
+
+    def _rearranged(self, change: Callable[[Tensor], Tensor], name: str) -> Tensor | None:
+        """The axis of the classes is known by its length."""
+        classes, features = self.origin.weight.shape
+        shape = self.shape if name == "contiguous" else change(torch.empty(()).expand(self.shape)).shape
         if shape.count(classes) != 1 or self.shape.count(classes) != 1:
             return None
-        shape[axis := shape.index(classes)] = features
-        if name not in _RESHAPES:
-            hidden = func(self._hidden, *args, **kwargs)
-        elif (self._axis, axis) == (self.ndim - 1, len(shape) - 1):
-            hidden = self._hidden.reshape(shape)
-        else:
+        axis, expected = shape.index(classes), tuple(features if length == classes else length for length in shape)
+        if name in _RESHAPES and (self.axis, axis) != (self.ndim - 1, len(shape) - 1):
             return None
-        return (
-            Logits(hidden, axis, head, lambda: func(self.computed(), *args, **kwargs))
-            if list(hidden.shape) == shape
-            else None
-        )
+        hidden = self.hidden.reshape(expected) if name in _RESHAPES else change(self.hidden)
+        if hidden.shape != expected:
+            return None
+        return _Logits(shape, self.origin, lambda: change(self.computed()), hidden, axis)
 
-    def _split(self, sizes: list[int]) -> list["Logits"]:
+    def _split(self, sizes: list[int]) -> list[Tensor]:
         def piece(index: int) -> Tensor:
             return self.computed().narrow(0, sum(sizes[:index]), sizes[index])
 
-        return [Logits(h, self._axis, self._head, partial(piece, i)) for i, h in enumerate(self._hidden.split(sizes))]
+        return [
+            _Logits((len(hidden), *self.shape[1:]), self.origin, partial(piece, index), hidden, self.axis)
+            for index, hidden in enumerate(self.hidden.split(sizes))
+        ]
 
-    def _cross_entropy(self, target: Tensor, ignore_index: int, reduction: str, **options: Any) -> Tensor | None:
-        is_plain = (
-            reduction != "none" and not options.pop("label_smoothing") and all(o is None for o in options.values())
-        )
-        if (
-            not is_plain
-            or self._axis != 1
-            or target.dtype is not torch.int64
-            or target.shape != self.shape[:1] + self.shape[2:]
-        ):
+    def _cross_entropy(
+        self, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float, **options: Any
+    ) -> Tensor | None:
+        is_plain = reduction != "none" and not label_smoothing and all(option is None for option in options.values())
+        are_labels = target.dtype is torch.int64 and target.shape == self.shape[:1] + self.shape[2:]
+        if not (is_plain and are_labels and self.axis == 1):
             return None
         counted = target != ignore_index
-        hidden, labels = self._hidden.movedim(1, -1)[counted], target[counted]
-        total: Tensor = ChunkedCrossEntropy.apply(hidden, self._head.weight, self._head.bias, labels)  # type: ignore[no-untyped-call]
+        hidden, labels = self.hidden.movedim(1, -1)[counted], target[counted]
+        total: Tensor = ChunkedCrossEntropy.apply(hidden, self.origin.weight, self.origin.bias, labels)  # type: ignore[no-untyped-call]
         # The mean of nothing is NaN, as in torch, and has a gradient of zero.
         return total if reduction == "sum" else total / len(labels) if len(labels) else total + math.nan
 
 
 def peek(tensor: Tensor, rows: slice) -> Tensor:
     """Returns the values of some rows. If they are deferred logits, the others stay so."""
-    if type(tensor) is not Logits or tensor._head.is_computed or not tensor._axis:
+    if type(tensor) is not _Logits or tensor.origin.is_computed or not tensor.axis:
         return tensor[rows]
-    hidden, head = tensor._hidden[rows].movedim(tensor._axis, -1), tensor._head
-    return F.linear(hidden, head.weight, head.bias).movedim(-1, tensor._axis)
+    hidden = tensor.hidden[rows].movedim(tensor.axis, -1)
+    return F.linear(hidden, tensor.origin.weight, tensor.origin.bias).movedim(-1, tensor.axis)
 
 
 def _are_plain(arguments: Any) -> bool:

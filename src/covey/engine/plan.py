@@ -15,12 +15,12 @@ from covey.core.tree import total_bytes
 from covey.engine.discovery import warn_of_missing_gradients
 from covey.engine.job import ClientTask, Job
 from covey.engine.replica import Replica
+from covey.engine.savings import Savings, find_savings
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.engine import ProbeResult
 from covey.engine.stacked.obstacles import Unstackable
 from covey.engine.stacked.probe import probe
-from covey.engine.trial import activation_bytes, probe_pair, vocabulary_savings, with_channels_last
-from covey.engine.vocabulary import VocabularyLayers
+from covey.engine.trial import activation_bytes, probe_pair, with_channels_last
 from covey.errors import SettingsError
 
 EngineName: TypeAlias = Literal["auto", "sequential", "stacked"]
@@ -47,7 +47,7 @@ class EnginePlan:
     autocast: bool = False
     must_stack: bool = False
     """Whether the user asked for the stacked engine, so that falling back from it is an error."""
-    vocabulary: VocabularyLayers = VocabularyLayers()  # noqa: RUF009 (it is frozen)
+    savings: Savings = Savings()  # noqa: RUF009 (it is frozen)
 
     @property
     def name(self) -> EngineName:
@@ -77,8 +77,8 @@ def plan_engine(
         broadcast = job.rule.init(weights.trained)
         plain = Sequential(Replica(job.model_spec), objective, job.rule.in_round(1), broadcast=broadcast)
         warn_of_missing_gradients(job, plain, weights, pair[0])
-        vocabulary = vocabulary_savings(job, plain, weights, pair[0], on_cpu)
-        channels_last = with_channels_last(job, plain, weights, pair[0], vocabulary) if on_cpu else None
+        channels_last = with_channels_last(job, plain, weights, pair[0]) if on_cpu else None
+        savings = find_savings(channels_last or plain, weights, pair[0], on_cpu)
         plan = EnginePlan(1, _REQUESTED, channels_last=bool(channels_last))
         if engine == "auto" and (block or cohort) < 2:
             plan = replace(plan, reason="each block has a single client")
@@ -89,7 +89,12 @@ def plan_engine(
         if not plan.probe_result:
             with suppress(Exception):  # a training function may call the model differently
                 plan = replace(plan, example_bytes=activation_bytes(plain, weights, pair[0]))
-    return replace(plan, vocabulary=vocabulary, block=block or _default_block(job, weights, cohort, plan.probe_result))
+    is_as_tried = plan.channels_last == bool(channels_last)
+    return replace(
+        plan,
+        savings=savings if is_as_tried else Savings(),
+        block=block or _default_block(job, weights, cohort, plan.probe_result),
+    )
 
 
 def _plan_stacking(

@@ -16,7 +16,6 @@ from covey.core.tree import checksum, dense_parts
 from covey.engine.convolutions import speed_up
 from covey.engine.device import CPU, enable_autocast
 from covey.engine.model_spec import ModelSpec
-from covey.engine.vocabulary import VocabularyLayers
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -25,12 +24,7 @@ class Replica:
     """A worker's model. `reset` removes every trace of the last client, so results do not depend on scheduling."""
 
     def __init__(
-        self,
-        model_spec: ModelSpec,
-        device: torch.device = CPU,
-        channels_last: bool = False,
-        autocast: bool = False,
-        vocabulary: VocabularyLayers = VocabularyLayers(),  # noqa: B008 (it is frozen)
+        self, model_spec: ModelSpec, device: torch.device = CPU, channels_last: bool = False, autocast: bool = False
     ) -> None:
         self.layout, self._fixed, self.device, self.autocast = model_spec.layout, model_spec.fixed, device, autocast
         self.module, self.channels_last = model_spec.build().train(), channels_last
@@ -42,7 +36,6 @@ class Replica:
                     setattr(owner, name, slot.of(self.module))
         if channels_last:
             speed_up(self.module)
-        vocabulary.apply(self.module)
         self.tensors = {slot: slot.of(self.module) for slot in self.layout.slots}
         self._trainable = [*self.layout[Role.TRAINED], *(s for s in self.layout[Role.LOCAL] if s.requires_grad)]
         self.parameters = [self.tensors[slot] for slot in self._trainable]
@@ -169,6 +162,9 @@ class AttributeSnapshot:
     """A snapshot of every submodule's Python attributes and their contents, and of each parameter's marks and hooks."""
 
     def __init__(self, module: nn.Module) -> None:
+        self.save(module)
+
+    def save(self, module: nn.Module) -> None:
         self._containers: list[tuple[str, Any, Any]] = []
         self._tensors: list[tuple[Tensor, Tensor]] = []
         for name, parameter in module.named_parameters():

@@ -4,29 +4,26 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from covey.core import DELTA, ClientId, Role, Schedule, Weights
+from covey.core import DELTA, ClientId, Schedule, Weights
 from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
 from covey.core.tree import cloned, leaves, map_leaves
 from covey.data import FederatedData
 from covey.engine.blame import blamed_on
 from covey.engine.job import ClientTask, Job
-from covey.engine.logits import ChunkedCrossEntropy
 from covey.engine.objective import Objective
-from covey.engine.replica import AttributeSnapshot, Replica
+from covey.engine.replica import Replica
 from covey.engine.sequential import Sequential
-from covey.engine.vocabulary import VocabularyLayers, large_tables, widest_head
 from covey.errors import ClientError, DataError
 
 Result = TypeVar("Result")
 
 _BATCH_SIZE = 8
-_CHUNKED = ChunkedCrossEntropy._backward_cls
 
 
 def probe_pair(job: Job, objective: Objective) -> list[ClientTask]:
@@ -95,14 +92,12 @@ def activation_bytes(engine: Sequential, weights: Weights, task: ClientTask) -> 
     return sum(saved.values()) // task.lengths[0]
 
 
-def with_channels_last(
-    job: Job, plain: Sequential, weights: Weights, task: ClientTask, vocabulary: VocabularyLayers
-) -> Sequential | None:
+def with_channels_last(job: Job, plain: Sequential, weights: Weights, task: ClientTask) -> Sequential | None:
     """Returns a channels-last engine if it matches `plain`. It convolves faster, but breaks some calls of `view`."""
     has_convolutions = any(isinstance(layer, nn.Conv2d) for layer in plain.replica.module.modules())
     if not has_convolutions or not promised(job.rule, "sgd_settings"):
         return None
-    candidate = replace(plain, replica=Replica(job.model_spec, channels_last=True, vocabulary=vocabulary))
+    candidate = replace(plain, replica=Replica(job.model_spec, channels_last=True))
     # One step, since in a deep network a second would amplify rounding errors to several percent.
     first = next(iter(task.batches()))
     task = replace(task, lengths=task.lengths[:1], batches=lambda: cloned([first]))
@@ -126,55 +121,3 @@ def with_channels_last(
         if is_out_of_memory(error):  # otherwise free memory would decide the layout, and so change the result
             raise
         return None  # the usual layout stays, and a real fault shows in round 1
-
-
-def vocabulary_savings(
-    job: Job, plain: Sequential, weights: Weights, task: ClientTask, on_cpu: bool
-) -> VocabularyLayers:
-    """Returns the layers whose savings leave a batch's gradients as they are, and applies them to `plain`."""
-    replica, objective, rule = plain.replica, plain.objective, job.rule
-    sgd = promised(rule, "sgd_settings")
-    tables = tuple(large_tables(replica.module)) if on_cpu and sgd and sgd.is_plain else ()
-    # Only Covey's own rules are known to do nothing with the output but pass it to the loss.
-    is_ours = rule.uses_loss and type(rule).train.__module__.startswith("covey.")
-    head = widest_head(replica.module) if is_ours else None
-
-    def gradients(layers: VocabularyLayers) -> Tensor:
-        replica.reset(weights)
-        layers.apply(replica.module)  # the next reset undoes it
-        inputs, targets = next(iter(task.batches()))
-        task.key.seed_globals()
-        with replica.generators.following(task.key):
-            loss = objective.loss(objective.forward(replica.module, inputs), targets).value
-            if layers.head is not None and not any(isinstance(node, _CHUNKED) for node in graph_of(loss)):
-                raise NotImplementedError("the loss needs all of the logits")
-            loss.backward()
-        return replica.flatten(Role.TRAINED, (replica.tensors[slot].grad for slot in replica.layout[Role.TRAINED]))
-
-    def is_harmless(layers: VocabularyLayers) -> bool:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                actual, expected = gradients(layers), gradients(VocabularyLayers())
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            return False
-        return bool((actual - expected).norm() <= 1e-4 * expected.norm())
-
-    head = head if head is not None and is_harmless(VocabularyLayers(head)) else None
-    layers = VocabularyLayers(head, tables if tables and is_harmless(VocabularyLayers(None, tables)) else ())
-    replica.reset(weights)
-    layers.apply(replica.module)
-    replica.attributes = AttributeSnapshot(replica.module)
-    return layers
-
-
-def graph_of(loss: Tensor) -> set[Any]:
-    """Returns the nodes of its backward pass."""
-    pending: list[Any] = [loss.grad_fn]
-    seen: set[Any] = set()
-    while pending:
-        if (node := pending.pop()) and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return seen

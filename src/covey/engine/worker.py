@@ -21,8 +21,8 @@ from covey.engine.plan import EnginePlan
 from covey.engine.replica import Replica
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.engine import Stacked
+from covey.engine.tables import Span, WithoutZeroRows, table_spans
 from covey.engine.upload import Upload
-from covey.engine.vocabulary import Span, WithoutZeroRows, table_spans
 from covey.errors import listed
 
 
@@ -86,7 +86,8 @@ class Worker:
             fingerprint.check(split, job.splits[split])
         with needing_memory("building the model", self._device), computing_on(self._device):
             self._objective = job.objective(self._device)
-            self._replica = Replica(job.model_spec, self._device, plan.channels_last, plan.autocast, plan.vocabulary)
+            self._replica = Replica(job.model_spec, self._device, plan.channels_last, plan.autocast)
+            plan.savings.apply_for_good(self._replica)
         is_encoded = isinstance(job.channel, CodecChannel)
         self._tables = [] if is_encoded else table_spans(self._replica.module, job.model_spec.layout)
         self._skips_errors = skips_errors

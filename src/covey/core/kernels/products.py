@@ -9,7 +9,7 @@ from torch import Tensor
 from covey.core.kernels import extension
 
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-_PREFERS_ONEDNN = HAS_AVX512 and "Intel" not in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_PREFERS_ONEDNN = HAS_AVX512 and "Intel" not in str(getattr(torch.cpu, "get_capabilities", dict)())
 _HAS_FMA = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 _LEAST_MULTIPLICATIONS = 2**22
 _FEW_ROWS = 20
@@ -43,7 +43,12 @@ def dots(few: Tensor, many: Tensor) -> Tensor:
 def correct(out: Tensor, scale: float, few: Tensor, left: Tensor, weights: Tensor, right: Tensor) -> None:
     """`out <- scale * out - (few @ left.mT * weights) @ right`, for each client on the first axis, with no gradient."""
     clients, rows, length = few.shape
-    fits = out.is_contiguous() and out.shape == (clients, rows, right.shape[2]) and weights.shape == left.shape[1:2] and weights.is_contiguous()
+    fits = (
+        out.is_contiguous()
+        and out.shape == (clients, rows, right.shape[2])
+        and weights.shape == left.shape[1:2]
+        and weights.is_contiguous()
+    )
     fits = fits and right.shape[:2] == left.shape[:2] and right.stride()[1:] == (right.shape[2], 1)
     if not (fits and _suits_loops(few, left) and all(map(extension.serves, (out, weights, right)))):
         out.baddbmm_(torch.bmm(few, left.mT).mul_(weights), right, beta=scale, alpha=-1)

@@ -45,6 +45,13 @@ def across_clients(function: Callable[..., Any], clients: int, *tensors: Tensor 
     return map_tensors(lambda leaf: functorch._add_batch_dim(leaf, 0, level), result)
 
 
+def stack_size() -> int:
+    """Returns the number of clients inside `for_each_client`, and 0 outside."""
+    functorch: Any = torch._C._functorch
+    vmap = functorch.peek_interpreter_stack()
+    return 0 if vmap is None else int(functorch.CVmapInterpreterPtr(vmap).batchSize())
+
+
 def is_per_client(tensor: Tensor) -> bool:
     return torch._C._functorch.is_batchedtensor(tensor)
 

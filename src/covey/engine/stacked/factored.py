@@ -52,7 +52,9 @@ class Factored:
         self.start, self._sgd, self._steps, self._corrections = start, sgd, steps, corrections
         # Beyond this many rows, reading the factors costs more than reading and writing a matrix per client.
         self._max_rows = start.numel() // sum(start.shape)
-        self._weight, self._velocity = _scalars(sgd, 2 ** min(steps, self._max_rows + 1).bit_length())  # few sizes, which stay cached
+        self._weight, self._velocity = _scalars(
+            sgd, 2 ** min(steps, self._max_rows + 1).bit_length()
+        )  # few sizes, which stay cached
         self._inputs = start.new_empty(clients, 0, start.shape[1])
         self._gradients = start.new_empty(clients, 0, start.shape[0])
         self._step_of_row: list[int] = []

@@ -135,7 +135,8 @@ class Interception(TorchFunctionMode):
                 pooled.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
             return pooled.view(*images.shape[:2], *pooled.shape[1:])
 
-        return across_clients(pool, self._clients, input) if input.ndim == 4 else F.max_pool2d(input, *args, **kwargs)
+        is_stacked = input.ndim == 4 and is_per_client(input)
+        return across_clients(pool, self._clients, input) if is_stacked else F.max_pool2d(input, *args, **kwargs)
 
     def _embedding(
         self,

@@ -92,8 +92,8 @@ def _cross_entropies(output: Tensor, step: Step) -> Losses:
         targets = targets.masked_fill(mask.to(targets.device), IGNORED)
     counted = targets.numpy(force=True).ravel() != IGNORED
     owners = _owners(tuple(step.widths), len(counted) // targets.shape[0])
-    terms = torch._C._nn.cross_entropy_loss(output, targets, None, 0)  # with no reduction
-    sums = np.array([np.bincount(owners, values, clients) for values in (terms.numpy(force=True).ravel(), counted)])
+    terms = F.cross_entropy(output, targets, reduction="none")
+    sums = np.array([np.bincount(owners, each, clients) for each in (terms.numpy(force=True).ravel(), counted)], float)
     # The mean of nothing has no gradient, as in torch.
     return Losses(terms, owners, (1 / np.maximum(sums[1], 1))[owners], sums)
 

@@ -20,8 +20,8 @@ from covey.core.randomness import python_draws, torch_draws
 from covey.core.tree import cloned, leaves, map_leaves, take_rows, tensors_of
 from covey.core.update import fault, merged
 from covey.engine.convolutions import torch_kernels_only
+from covey.engine.deferred import nothing_deferred
 from covey.engine.job import ClientTask, Job, Needs
-from covey.engine.logits import eager_logits
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.calls import CallPlan, plan_calls
 from covey.engine.stacked.engine import STACK_BYTES, ProbeResult, failure_reason, stack_context, train_stack
@@ -117,7 +117,7 @@ def _plan_calls(context: StackContext, weights: Weights, task: ClientTask, apart
         return partial(objective.forward, replica.module, batch)
 
     replica.reset(weights)
-    with eager_logits():  # as they are in a stack, if the output layer is trained
+    with nothing_deferred():  # so that each trained layer's call shows
         calls = plan_calls([forward_pass(2), forward_pass(3)], replica.parameters)
     replica.reset(weights)
     output = objective.forward(replica.module, inputs)

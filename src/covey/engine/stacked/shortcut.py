@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from covey.core import BUFFERS, DELTA, Role, Update, Weights
+from covey.core.kernels.pooling import PooledConvolution
 from covey.core.kernels.winograd import Tile
 from covey.core.randomness import torch_draws
 from covey.core.tree import cloned, take_rows
@@ -24,10 +25,9 @@ from covey.engine.stacked.joint import same_alone
 from covey.engine.stacked.losses import joined_losses, mean_loss
 from covey.engine.stacked.obstacles import Unstackable
 from covey.engine.stacked.stack import StackContext
-from covey.engine.trial import graph_of
 
 _UNSAFE_CALLS = {*VALUE_READS, "register_hook"}
-_LINEAR_BACKWARDS = Tile._backward_cls, ChunkedCrossEntropy._backward_cls
+_LINEAR_BACKWARDS = tuple(function._backward_cls for function in (Tile, PooledConvolution, ChunkedCrossEntropy))
 
 
 def one_pass(context: StackContext, weights: Weights, tasks: Sequence[ClientTask]) -> Update:
@@ -46,7 +46,7 @@ def one_pass(context: StackContext, weights: Weights, tasks: Sequence[ClientTask
     if has_moved or not replica.read(Role.AVERAGED).equal(weights.buffers) or replica.attributes.changed():
         raise Unstackable("its forward pass changes the model")
     losses = joined_losses(objective, output, step)
-    if any(isinstance(n, BackwardCFunction) and not isinstance(n, _LINEAR_BACKWARDS) for n in graph_of(losses.terms)):
+    if _has_custom_backward(losses.terms):
         raise Unstackable("it has a custom backward pass, which may not be linear")
 
     client_weights = np.array([task.weight() for task in tasks], np.float64)
@@ -74,3 +74,15 @@ class _MixingDetector(TorchFunctionMode):
 def _same_alone(context: StackContext, inputs: Any, rows: slice, output: Any) -> bool:
     replica = context.replica
     return same_alone(output, rows, context.objective.forward(replica.module, inputs), replica.autocast)
+
+
+def _has_custom_backward(loss: Tensor) -> bool:
+    pending: list[Any] = [loss.grad_fn]
+    seen: set[Any] = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            if isinstance(node, BackwardCFunction) and not isinstance(node, _LINEAR_BACKWARDS):
+                return True
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return False

@@ -1,4 +1,4 @@
-"""Savings on the layers that have a row for each word or item: the embedding tables, and the output layer."""
+"""Embedding tables, of which a client touches only a few rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,42 +10,15 @@ from torch import Tensor, nn
 
 from covey.core import Layout, Role
 from covey.core.memory import empty_vector
-from covey.engine.logits import defer_logits
 
-MIN_WORDS = 1000
-
-
-@dataclass(frozen=True)
-class VocabularyLayers:
-    """The names of the layers on which the savings apply."""
-
-    head: str | None = None
-    """Its logits are deferred."""
-    tables: tuple[str, ...] = ()
-    """Their gradients are sparse, so that a step touches only the rows that it has read."""
-
-    def apply(self, module: nn.Module) -> None:
-        layers: dict[str, Any] = dict(module.named_modules())
-        if self.head is not None:
-            defer_logits(layers[self.head])
-        for name in self.tables:
-            layers[name].sparse = True
-
-
-def widest_head(module: nn.Module) -> str | None:
-    """Returns the name of the widest linear layer, if it is wide enough to score a vocabulary."""
-    layers = [(name, layer) for name, layer in module.named_modules() if type(layer) is nn.Linear]
-    wide = [
-        (layer.out_features, index) for index, (_, layer) in enumerate(layers) if layer.out_features > layer.in_features
-    ]
-    return layers[max(wide)[1]][0] if wide and max(wide)[0] >= MIN_WORDS else None
+_MIN_ROWS = 1000
 
 
 def large_tables(module: nn.Module) -> dict[str, nn.Embedding]:
     return {
         name: layer
         for name, layer in module.named_modules()
-        if type(layer) is nn.Embedding and layer.num_embeddings >= MIN_WORDS and layer.weight.requires_grad
+        if type(layer) is nn.Embedding and layer.num_embeddings >= _MIN_ROWS and layer.weight.requires_grad
     }
 
 

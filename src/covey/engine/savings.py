@@ -1,0 +1,94 @@
+"""The layers of a model that are computed in a faster way than the module asks for, and the trial that finds them."""
+
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from covey.core import Role, Weights
+from covey.core.memory import is_out_of_memory
+from covey.core.part import promised
+from covey.engine.deferred import Deferred
+from covey.engine.job import ClientTask
+from covey.engine.logits import defer_logits, widest_head
+from covey.engine.pooled import can_defer, defer_convolution
+from covey.engine.replica import Replica
+from covey.engine.sequential import Sequential
+from covey.engine.tables import large_tables
+
+
+@dataclass(frozen=True)
+class Savings:
+    """Layers, by name."""
+
+    deferred: tuple[str, ...] = ()
+    """The output layer of a language model, and the convolutions that are followed by max pooling."""
+    sparse: tuple[str, ...] = ()
+    """The embeddings whose gradients have only the rows that a batch has read."""
+
+    def apply(self, replica: Replica) -> None:
+        """Lasts until the replica is reset, unless its attributes are saved again."""
+        layers: dict[str, Any] = dict(replica.module.named_modules())
+        for name in self.deferred:
+            (defer_convolution if isinstance(layers[name], nn.Conv2d) else defer_logits)(layers[name])
+        for name in self.sparse:
+            layers[name].sparse = True
+
+    def apply_for_good(self, replica: Replica) -> None:
+        self.apply(replica)
+        replica.attributes.save(replica.module)
+
+
+def find_savings(engine: Sequential, weights: Weights, task: ClientTask, on_cpu: bool) -> Savings:
+    """Returns the savings that take effect and leave a batch's gradients as they are, and applies them."""
+    replica, objective, rule = engine.replica, engine.objective, engine.rule
+    layers, sgd = dict(replica.module.named_modules()), promised(rule, "sgd_settings")
+
+    def trial(savings: Savings) -> tuple[Tensor, tuple[str, ...]]:
+        """Returns the gradients, and the layers whose output was never computed by itself."""
+        replica.reset(weights)
+        savings.apply(replica)
+        (inputs, targets), outputs = next(iter(task.batches())), dict[nn.Module, Tensor]()
+        task.key.seed_globals()
+        with ExitStack() as context:
+            context.enter_context(replica.generators.following(task.key))
+            for name in savings.deferred:
+                context.enter_context(
+                    layers[name].register_forward_hook(lambda layer, _, y: outputs.update({layer: y}))
+                )
+            objective.loss(objective.forward(replica.module, inputs), targets).value.backward()
+        spared = {layer for layer, y in outputs.items() if isinstance(y, Deferred) and not y.origin.is_computed}
+        gradients = (replica.tensors[slot].grad for slot in replica.layout[Role.TRAINED])
+        return replica.flatten(Role.TRAINED, gradients), tuple(
+            name for name in savings.deferred if layers[name] in spared
+        )
+
+    def with_more(savings: Savings, **more: tuple[str, ...]) -> Savings:
+        candidate = replace(savings, **{kind: getattr(savings, kind) + names for kind, names in more.items()})
+        if candidate == savings:
+            return savings
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                actual, spared = trial(candidate)
+                if spared != candidate.deferred:
+                    return with_more(savings, deferred=spared[len(savings.deferred) :])
+                expected = trial(Savings())[0]
+        except Exception as error:
+            if is_out_of_memory(error):  # otherwise free memory would change the result
+                raise
+            return savings
+        return candidate if (actual - expected).norm() <= 1e-4 * expected.norm() else savings
+
+    savings = Savings()
+    # Only Covey's own rules are known to do nothing with the output but pass it to the loss.
+    if rule.uses_loss and type(rule).train.__module__.startswith("covey."):
+        savings = with_more(savings, deferred=widest_head(replica.module))
+    if replica.channels_last:
+        savings = with_more(savings, deferred=tuple(name for name, layer in layers.items() if can_defer(layer)))
+    if on_cpu and sgd and sgd.is_plain:
+        savings = with_more(savings, sparse=tuple(large_tables(replica.module)))
+    replica.reset(weights)
+    savings.apply_for_good(replica)
+    return savings
