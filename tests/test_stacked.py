@@ -1,5 +1,6 @@
 """A fast path that is wrong for some model is the worst fault there can be."""
 
+import gc
 import random
 
 import numpy as np
@@ -17,6 +18,7 @@ from covey import client, data, models, optim
 from covey.engine.sequential import Sequential
 from covey.engine.stacked import engine as stacked_engine
 from covey.engine.stacked.copies import Copies
+from covey.engine.stacked.factored import Factored
 
 SIZES = [41, 41, 13, 13, 8, 8, 3, 3]  # in pairs, so that models which mix examples can be stacked too
 SGD = client.LocalSGD(lr=0.05, batch_size=4)
@@ -251,6 +253,20 @@ def test_a_stack_is_cut_to_fit_memory(monkeypatch, one_by_one):
     monkeypatch.setattr(stacked_engine, "train_stack", lambda *own: sizes.append(len(own[2])) or train_stack(*own))
     assert_engines_agree(experiment(data=clients_for((6,), [8] * 12), client=SGD))
     assert 1 < max(sizes) < 12
+
+
+def test_a_stack_is_freed_without_garbage_collection():
+    gc.disable()
+    try:
+        rounds = experiment(client=SGD).iterate(
+            2, engine="stacked", resources=covey.Resources(workers=1), progress=False
+        )
+        next(rounds)
+        gc.collect()
+        list(rounds)
+        assert not [item for item in gc.get_objects() if type(item) is Factored]
+    finally:
+        gc.enable()
 
 
 def test_clients_draw_their_own_dropout_masks():

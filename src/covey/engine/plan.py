@@ -47,6 +47,8 @@ class EnginePlan:
     autocast: bool = False
     must_stack: bool = False
     """Whether the user asked for the stacked engine, so that falling back from it is an error."""
+    min_blocks: int = 1
+    """The blocks of a cohort of the expected size. A smaller one gets as many, so that no worker idles."""
     savings: Savings = Savings()  # noqa: RUF009 (it is frozen)
 
     @property
@@ -55,11 +57,12 @@ class EnginePlan:
 
     def blocks(self, cohort: Sequence[ClientId], sizes: Sequence[int]) -> list[list[ClientId]]:
         """Splits the cohort, largest first. A block ends at `block` clients, or at its share of the examples."""
-        share = sum(sizes) * self.block / max(len(cohort), 1)
+        block = min(self.block, math.ceil(len(cohort) / self.min_blocks))
+        share = sum(sizes) * block / max(len(cohort), 1)
         blocks: list[list[ClientId]] = []
         examples = 0
         for client, size in sorted(zip(cohort, sizes, strict=True), key=lambda pair: -pair[1]):
-            if not blocks or len(blocks[-1]) == self.block or examples + size / 2 > share:
+            if not blocks or len(blocks[-1]) == block or examples + size / 2 > share:
                 blocks.append([])
                 examples = 0
             blocks[-1].append(client)
@@ -89,12 +92,9 @@ def plan_engine(
         if not plan.probe_result:
             with suppress(Exception):  # a training function may call the model differently
                 plan = replace(plan, example_bytes=activation_bytes(plain, weights, pair[0]))
-    is_as_tried = plan.channels_last == bool(channels_last)
-    return replace(
-        plan,
-        savings=savings if is_as_tried else Savings(),
-        block=block or _default_block(job, weights, cohort, plan.probe_result),
-    )
+    savings = savings if plan.channels_last == bool(channels_last) else Savings()
+    block = block or _default_block(job, weights, cohort, plan.probe_result)
+    return replace(plan, savings=savings, block=block, min_blocks=math.ceil(cohort / block) if job.privacy else 1)
 
 
 def _plan_stacking(
@@ -136,6 +136,8 @@ def _plan_stacking(
 def _default_block(job: Job, weights: Weights, cohort: int, probed: ProbeResult | None) -> int:
     """Returns a block size that gives at least four blocks if the cohort allows, so that workers can share them."""
     block = min(25, max(2, math.ceil(cohort / 4))) if probed else min(4, max(1, cohort // 8))
+    if probed and job.privacy:  # a sample that is larger than expected should not need one more
+        block += block // 4
     if probed and probed.one_pass:  # a block costs several passes over the model, however few rows it has
         block = max(block, min(math.ceil(cohort / 2), _MIN_ROWS // _median_batch(job)))
     has_rows = job.needs == "rows" or job.rule.client_vectors

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from covey.core import ClientId, Layout, Role, Slot, State, Updates, Weights
+from covey.core import ClientId, Layout, Role, Slot, State, Update, Updates, Weights
 from covey.core.memory import is_out_of_memory
 from covey.core.stopwatch import stage
-from covey.core.update import LARGEST_SQUARE, fault, is_finite
+from covey.core.update import LARGEST_SQUARE, fault, is_finite, merged
 from covey.engine.job import ClientTask, Needs
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.calls import CallPlan
 from covey.engine.stacked.obstacles import SharedDraws, Unfactorable, Unstackable
 from covey.engine.stacked.shortcut import one_pass
 from covey.engine.stacked.stack import Stack, StackContext
+from covey.engine.stacked.updates import StackedUpdates
 from covey.engine.user_state import pack_state
 from covey.errors import RunError
 
@@ -108,7 +109,8 @@ class Stacked:
             updates, states = Updates([one_pass(context, weights, group)]), States()
         else:
             factored = {slot for slot in context.replica.layout.slots if slot.name in probed.factored}
-            updates, states, _ = train_stack(context, weights, group, factored)
+            stacked, _ = train_stack(context, weights, group, factored)
+            updates, states = concluded(context, group, stacked, merges=self.needs == "mean")
         with stage("encoding"):
             if not self._is_finite(updates):
                 raise Unstackable("the stacked result was not finite")
@@ -130,31 +132,40 @@ def stack_context(reference: Sequential, calls: CallPlan, is_joint: bool) -> Sta
 
 def train_stack(
     context: StackContext, weights: Weights, tasks: Sequence[ClientTask], factored: set[Slot]
-) -> tuple[Updates, States, dict[Slot, int]]:
-    """Returns a stack's updates, its clients' new states, and the rows that each factored tensor saw in the last step.
+) -> tuple[StackedUpdates, dict[Slot, int]]:
+    """Returns a stack's updates, and the rows that each factored tensor saw in the last step.
 
     If a tensor proves unfactorable, it restarts from scratch with a copy of it per client. So it does, with more
     care, if the data or the loss proves to draw random numbers.
     """
     while True:
         try:
-            updates = (stack := Stack(context, weights, tasks, factored)).train()
-            break
+            return (stack := Stack(context, weights, tasks, factored)).train(), stack.rows
         except Unfactorable as error:
             factored = factored - {error.slot}
         except SharedDraws:
             if context.calls.draws_outside_model:
                 raise
             context = replace(context, calls=replace(context.calls, draws_outside_model=True))
+
+
+def concluded(
+    context: StackContext, tasks: Sequence[ClientTask], updates: StackedUpdates, merges: bool
+) -> tuple[Updates, States]:
+    """Adds the extras of a rule that corrects its steps, and returns its clients' new states too."""
     if not (correction := context.sgd_settings.correction):
-        return updates, {}, stack.rows
-    rows, states = [], States()
-    with stage("encoding"):
-        for task, update in zip(tasks, updates.rows(), strict=True):
+        return updates, {}
+    states = States()
+
+    def rows() -> Iterator[Update]:  # one at a time, while each is in the cache
+        for index, task in enumerate(tasks):
+            update = updates.row(index)
             outcome = correction.outcome(update.delta, len(task.lengths), context.state_of(task), context.broadcast)
-            rows.append(replace(update, tensors={**outcome.extras, **update.tensors}))
             states[task.client] = {"rule": pack_state(outcome.state)}
-    return Updates(rows), states, stack.rows
+            yield replace(update, tensors={**outcome.extras, **update.tensors})
+
+    with stage("encoding"):
+        return Updates(merged(rows()) if merges else rows()), states
 
 
 def failure_reason(error: Exception) -> str:

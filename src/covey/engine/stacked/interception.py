@@ -40,9 +40,7 @@ class Interception(TorchFunctionMode):
         self.anchor = torch.empty(0, device=replica.device, requires_grad=True)
         """Every factored layer depends on it, so that the backward pass can be made to visit them."""
         self._autocast = replica.autocast
-        self._forms: dict[Any, Any] = {F.embedding: self._embedding, F.scaled_dot_product_attention: self._attention}
-        if replica.channels_last:
-            self._forms |= {F.conv2d: self._conv2d, F.max_pool2d: self._max_pool2d}
+        self._forms = _FORMS | _CHANNELS_LAST_FORMS if replica.channels_last else _FORMS
         self.rows: dict[Slot, int] = {}
         """How many rows of each client each factored tensor saw in this forward pass."""
         self.error: Exception | None = None
@@ -73,7 +71,7 @@ class Interception(TorchFunctionMode):
         self._reject_placeholders(*args, *kwargs.values())
         if planned and planned.draws:
             return self._draws.call(func, args, kwargs, planned, self.lengths, self.width)
-        return self._forms.get(func, func)(*args, **kwargs)
+        return form(self, *args, **kwargs) if (form := self._forms.get(func)) else func(*args, **kwargs)
 
     def _reject_placeholders(self, *arguments: Any) -> None:
         for argument in arguments:
@@ -163,6 +161,11 @@ class Interception(TorchFunctionMode):
         if padding_idx is None:
             return rows
         return torch.where((input == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
+
+
+# Bound methods would make a cycle, which keeps a stack's memory until the next garbage collection.
+_FORMS: dict[Any, Any] = {F.embedding: Interception._embedding, F.scaled_dot_product_attention: Interception._attention}
+_CHANNELS_LAST_FORMS: dict[Any, Any] = {F.conv2d: Interception._conv2d, F.max_pool2d: Interception._max_pool2d}
 
 
 def _unbind(stacked: Tensor) -> list[Tensor]:

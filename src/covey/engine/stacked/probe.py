@@ -135,15 +135,15 @@ def _tested(
     context, layout = stack_context(reference, result.calls, result.is_joint), reference.replica.layout
     has_penalty = context.sgd_settings.penalty
     candidates = {slot for slot in layout[Role.TRAINED] if len(slot.shape) == 2 and not has_penalty}
-    factored = set(train_stack(context, weights, pair, candidates)[2])
+    factored = set(train_stack(context, weights, pair, candidates)[1])
 
     def compare(tasks: Sequence[ClientTask]) -> dict[Slot, int]:
         expected = _expected(reference, weights, tasks)
-        updates, _, rows = train_stack(context, weights, tasks, factored)
+        updates, rows = train_stack(context, weights, tasks, factored)
         for stacked, sequential in zip(updates.rows(), expected, strict=True):
             _compare(layout, weights, stacked, sequential)
-        if needs != "rows":
-            _compare(layout, weights, merged(updates.merged())[0], merged(expected)[0])
+        if needs != "rows" and not context.sgd_settings.correction:
+            _compare(layout, weights, updates.merged()[0], merged(expected)[0])
         if needs == "norms" and not np.allclose(updates.norms(), Updates(updates.rows()).norms(), 1e-2, 1e-6):
             raise Unstackable("in the probe, stacking gave an update another norm than training one by one")
         return rows

@@ -33,7 +33,7 @@ class StackedUpdates(Updates):
         self._rows, self._merged, self._norms = [], list[Update](), list[float]()
 
     def rows(self) -> list[Update]:
-        self._rows = self._rows or [self._row(index) for index in range(len(self._tasks))]
+        self._rows = self._rows or [self.row(index) for index in range(len(self._tasks))]
         return self._rows
 
     def merged(self) -> list[Update]:
@@ -53,7 +53,7 @@ class StackedUpdates(Updates):
         scaled._rows, scaled._merged, scaled._norms = [], [], []
         return scaled
 
-    def _row(self, index: int) -> Update:
+    def row(self, index: int) -> Update:
         layout = self._replica.layout
         delta = layout.empty(Role.TRAINED, self._replica.device)
         for tensor, view in zip(self._tensors.values(), layout.split(Role.TRAINED, delta), strict=True):
