@@ -290,7 +290,8 @@ def test_each_clients_dots_match_float64_in_any_layout(sizes, layout):
         "transposed": many.mT.contiguous().mT,
     }[layout]
     torch.testing.assert_close(dots(few, many), (few.double() @ many.double().mT).float())
-    out, weights, right = torch.randn(clients, rows, 27), torch.randn(count), torch.randn(clients, count, 27)
+    width = 3 * length % 101 + 1
+    out, weights, right = torch.randn(clients, rows, width), torch.randn(count), torch.randn(clients, count, width)
     expected = 0.7 * out - (few.double() @ many.double().mT * weights) @ right.double()
     correct(out, 0.7, few, many, weights, right)
     torch.testing.assert_close(out, expected.float(), atol=1e-4, rtol=1e-4)

@@ -19,17 +19,17 @@ WORDS, PAD = 1000, 0
 
 
 class Words(nn.Module):
-    def __init__(self, finish=lambda scores: scores, tied=False, frozen_head=False):
+    def __init__(self, finish=lambda scores: scores, tied=False, frozen_head=False, masks=True):
         super().__init__()
         self.table, self.mix, self.head = nn.Embedding(WORDS, 4), nn.Linear(4, 4), nn.Linear(4, WORDS)
-        self.finish = finish
+        self.finish, self.masks = finish, masks
         self.head.requires_grad_(not frozen_head)
         if tied:
             self.head.weight = self.table.weight
 
     def forward(self, ids):
         hidden = self.table(ids)
-        if not (ids != PAD).all():  # which keeps vmap from running it
+        if self.masks and not (ids != PAD).all():  # which keeps vmap from running it
             hidden = hidden * (ids != PAD)[..., None]
         return self.finish(self.head(self.mix(hidden).tanh()))
 
@@ -63,6 +63,7 @@ DEFERRED = {
         flat,
     ),
     "tied": (lambda: Words(tied=True), flat),
+    "under vmap": (lambda: Words(frozen_head=True, masks=False), flat),
     "frozen head": (lambda: Words(frozen_head=True), flat),
 }
 COMPUTED = {
@@ -91,7 +92,12 @@ def chunks(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "engine"),
-    [*((name, "sequential") for name in DEFERRED | COMPUTED), ("frozen head", "stacked"), ("tied", "stacked")],
+    [
+        *((name, "sequential") for name in DEFERRED | COMPUTED),
+        ("frozen head", "stacked"),
+        ("under vmap", "stacked"),
+        ("tied", "stacked"),
+    ],
 )
 def test_training_equals_a_plain_loop(name, engine, chunks):
     (model, loss), clients = (DEFERRED | COMPUTED)[name], dict(enumerate(map(sentences, (7, 5, 3))))

@@ -16,7 +16,6 @@ from torch.autograd.function import once_differentiable
 
 from covey.core.kernels.products import outer_sum, project
 from covey.engine.deferred import Deferred, Origin, may_defer
-from covey.engine.stacked.batching import is_per_client
 
 _MIN_WORDS = 1000
 _CHUNK_VALUES = 2**22
@@ -41,7 +40,7 @@ def defer_logits(layer: nn.Linear) -> None:
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     compute = partial(F.linear, input, layer.weight, layer.bias)
     tensors = [tensor for tensor in (layer.weight, layer.bias) if tensor is not None]
-    is_stacked = is_per_client(input) or not all(type(tensor) is nn.Parameter for tensor in tensors)
+    is_stacked = not all(type(tensor) is nn.Parameter for tensor in tensors)
     is_exact = input.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled(input.device.type)
     if is_stacked or not (is_exact and may_defer()):
         return compute()
@@ -79,7 +78,7 @@ class _Logits(Deferred):
         if shape.count(classes) != 1 or self.shape.count(classes) != 1:
             return None
         axis, expected = shape.index(classes), tuple(features if length == classes else length for length in shape)
-        if name in _RESHAPES and (self.axis, axis) != (self.ndim - 1, len(shape) - 1):
+        if name in _RESHAPES and self.shape[self.axis :] != shape[axis:]:  # only the axes before it may change
             return None
         hidden = self.hidden.reshape(expected) if name in _RESHAPES else change(self.hidden)
         if hidden.shape != expected:
@@ -109,12 +108,28 @@ class _Logits(Deferred):
         return total if reduction == "sum" else total / len(labels) if len(labels) else total + math.nan
 
 
+def packed(tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Inside vmap, returns what may leave it, and a function that turns that into the clients' stacked tensors."""
+    if type(tensor) is not _Logits or tensor.origin.is_computed:
+        return tensor.computed() if isinstance(tensor, Deferred) else tensor, lambda stacked: stacked
+    shape, axis, weight, bias = tensor.shape, tensor.axis + 1, tensor.origin.weight, tensor.origin.bias
+
+    def unpacked(hidden: Tensor) -> Tensor:
+        compute = partial(_logits, hidden, axis, weight, bias)
+        return _Logits((len(hidden), *shape), Origin(hidden, weight, bias), compute, hidden, axis)
+
+    return tensor.hidden, unpacked
+
+
+def _logits(hidden: Tensor, axis: int, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(hidden.movedim(axis, -1), weight, bias).movedim(-1, axis)
+
+
 def peek(tensor: Tensor, rows: slice) -> Tensor:
     """Returns the values of some rows. If they are deferred logits, the others stay so."""
     if type(tensor) is not _Logits or tensor.origin.is_computed or not tensor.axis:
         return tensor[rows]
-    hidden = tensor.hidden[rows].movedim(tensor.axis, -1)
-    return F.linear(hidden, tensor.origin.weight, tensor.origin.bias).movedim(-1, tensor.axis)
+    return _logits(tensor.hidden[rows], tensor.axis, tensor.origin.weight, tensor.origin.bias)
 
 
 def _are_plain(arguments: Any) -> bool:

@@ -21,6 +21,9 @@ typedef float Lanes[LANES] __attribute__((aligned(LINE_BYTES)));
 
 enum { WIDTH = 8 };
 typedef float Vector __attribute__((vector_size(WIDTH * sizeof(float)), aligned(sizeof(float))));
+typedef float Wide __attribute__((vector_size(2 * sizeof(Vector)), aligned(sizeof(float))));
+typedef int32_t VectorMask __attribute__((vector_size(sizeof(Vector)), aligned(sizeof(float))));
+typedef int32_t WideMask __attribute__((vector_size(sizeof(Wide)), aligned(sizeof(float))));
 
 INLINE Py_ssize_t least(Py_ssize_t a, Py_ssize_t b) { return a < b ? a : b; }
 

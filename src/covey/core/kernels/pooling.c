@@ -9,7 +9,7 @@ typedef struct {
     int has_relu;
 } Pooling;
 
-typedef int32_t Mask __attribute__((vector_size(sizeof(Vector)), aligned(sizeof(float))));
+typedef VectorMask Mask;
 #define CHOSEN(mask, one, other) (((mask) & (Mask)(one)) | (~(mask) & (Mask)(other)))
 
 /* As in torch, the first of equal values wins, and NaN beats any. Under a ReLU, no value that is not positive does.
@@ -51,8 +51,6 @@ typedef struct {
     float factor;
     int32_t offset;
 } Term;
-
-typedef float Wide __attribute__((vector_size(2 * sizeof(Vector)), aligned(sizeof(float))));
 
 /* Adds up a piece of the terms in registers, and then the first `kept` values of that to `out`. */
 #define ADD_PIECE(Type, vectors, kept)                                                                             \

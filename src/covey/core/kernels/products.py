@@ -12,7 +12,7 @@ HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backe
 _PREFERS_ONEDNN = HAS_AVX512 and "Intel" not in str(getattr(torch.cpu, "get_capabilities", dict)())
 _HAS_FMA = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 _LEAST_MULTIPLICATIONS = 2**22
-_FEW_ROWS = 20
+_FEW_ROWS, _VECTOR = 64, 8
 
 
 def project(rows: Tensor, matrix: Tensor) -> Tensor:
@@ -50,7 +50,12 @@ def correct(out: Tensor, scale: float, few: Tensor, left: Tensor, weights: Tenso
         and weights.is_contiguous()
     )
     fits = fits and right.shape[:2] == left.shape[:2] and right.stride()[1:] == (right.shape[2], 1)
-    if not (fits and _suits_loops(few, left) and all(map(extension.serves, (out, weights, right)))):
+    if not (
+        fits
+        and right.shape[2] >= _VECTOR
+        and _suits_loops(few, left)
+        and all(map(extension.serves, (out, weights, right)))
+    ):
         out.baddbmm_(torch.bmm(few, left.mT).mul_(weights), right, beta=scale, alpha=-1)
         return
     assert extension.compiled

@@ -57,6 +57,8 @@ class CallPlan:
     drawing: frozenset[str] = frozenset()
     draws_outside_model: bool = False
     """Whether reading the data or computing the loss draws random numbers."""
+    count: int = 0
+    """Of all the calls in a forward pass."""
     mixing: str | None = None
     """A function by which the forward pass reduces over the examples, if there is one."""
 
@@ -110,7 +112,7 @@ def plan_calls(runs: Sequence[Callable[[], object]], trained: Collection[Tensor]
             per_client |= {id(result) for result, axis in pairs if isinstance(result, Tensor) and not axis}
         elif arguments[:1] != (None,) and reads_batch(small.function, small.arguments, small.results):
             mixing = mixing if is_vote(small.function, small.arguments[0]) else name
-    return CallPlan(calls, drawing, mixing=mixing)
+    return CallPlan(calls, drawing, count=len(traces[0]), mixing=mixing)
 
 
 def reads_batch(function: Any, arguments: Sequence[Any], results: Sequence[Any]) -> bool:

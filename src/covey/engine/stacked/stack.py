@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from covey.core import Role, SGDSettings, Slot, State, Weights
 from covey.core.randomness import python_draws, torch_draws
-from covey.core.tree import cloned, map_leaves, map_tensors, take_rows, to_device
+from covey.core.tree import cloned, map_leaves, map_tensors, take_rows, tensors_of, to_device
 from covey.engine.job import ClientTask
+from covey.engine.logits import packed
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
 from covey.engine.stacked.batching import for_each_client
@@ -155,16 +157,24 @@ class Stack:
         inputs = map_leaves(lambda leaf: leaf.unflatten(0, (active, width)), step.inputs)
         self._interception.begin(0, step.lengths, width)
         tensors = leaves | {slot: first(stacked, active) for slot, stacked in self._buffers.items()}
-        output = for_each_client(self._forward, active, inputs, tensors)
-        if isinstance(output, Tensor) and output.ndim > 1 and output.shape[1] == width:
-            return joined_losses(objective, output.flatten(0, 1), step, self._draws)
+        unpackers: list[Callable[[Tensor], Tensor]] = []
+        output = for_each_client(partial(self._forward, unpackers), active, inputs, tensors)
+        output = map_tensors(lambda stacked: unpackers.pop(0)(stacked), output)
+        if all(tensor.shape[1:2] == (width,) for tensor in tensors_of(output)):
+            return joined_losses(objective, map_tensors(lambda rows: rows.flatten(0, 1), output), step, self._draws)
         rows = (client if length == width else (client, slice(length)) for client, length in enumerate(step.lengths))
         return separate_losses(objective, [map_tensors(itemgetter(i), output) for i in rows], step, self._draws)
 
-    def _forward(self, inputs: Any, tensors: dict[Slot, Tensor]) -> Any:
+    def _forward(self, unpackers: list[Callable[[Tensor], Tensor]], inputs: Any, tensors: dict[Slot, Tensor]) -> Any:
         """Runs one client's forward pass, inside vmap."""
+
+        def pack(tensor: Tensor) -> Tensor:
+            tensor, unpack = packed(tensor)
+            unpackers.append(unpack)
+            return tensor
+
         with self._replica.substituted(tensors), self._interception:
-            return self._context.objective.forward(self._replica.module, inputs)
+            return map_tensors(pack, self._context.objective.forward(self._replica.module, inputs))
 
     def _joint_losses(self, step: Step, leaves: dict[Slot, Tensor], is_first: bool) -> Losses:
         """Any client in doubt is run again alone. So is the last in the first step, as its rows follow all others."""
