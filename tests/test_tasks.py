@@ -145,9 +145,10 @@ def test_any_sentences_become_what_a_naive_loop_makes_of_them(tmp_path_factory, 
         assert ["?" if 3 < token <= 3 + buckets else token for token in (*input_ids, shifted[-1])] == row
 
 
-def test_the_word_accuracies_leave_out_what_they_say():
+@pytest.mark.parametrize("wrap", [lambda scores: scores, lambda scores: {"logits": scores}], ids=["tensor", "dict"])
+def test_the_word_accuracies_leave_out_what_they_say(wrap):
     target = torch.tensor([[1, 2, 3, 3, 5, 0]])  # two words, unknown ones, the end and padding
-    output = nn.functional.one_hot(torch.tensor([[1, 1, 3, 3, 5, 0]])).mT
+    output = wrap(nn.functional.one_hot(torch.tensor([[1, 1, 3, 3, 5, 0]])).mT)
     scores = {
         name: metric(output, target).tolist() for name, metric in tasks.StackOverflowWord(words=2).metrics.items()
     }

@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from covey.core.part import Count
+from covey.core.tree import logits_of
 from covey.core.types import Loss, Metric
 from covey.data import FederatedData
 from covey.tasks.layers import MeanPerExample, like_keras
@@ -67,11 +68,12 @@ class StackOverflowTag(Task):
         return {"precision": precision, "recall_at_5": recall_at_5}
 
 
-def precision(output: Tensor, target: Tensor) -> Tensor:
+def precision(output: Any, target: Tensor) -> Tensor:
     """Returns, for each predicted tag, whether it is a true tag."""
-    return target[output > 0]
+    return target[logits_of(output) > 0]
 
 
-def recall_at_5(output: Tensor, target: Tensor) -> Tensor:
+def recall_at_5(output: Any, target: Tensor) -> Tensor:
     """Returns, for each true tag, whether it has one of the five highest scores."""
-    return torch.zeros_like(target).scatter_(1, output.topk(min(5, output.shape[1])).indices, 1)[target > 0]
+    scores = logits_of(output)
+    return torch.zeros_like(target).scatter_(1, scores.topk(min(5, scores.shape[1])).indices, 1)[target > 0]

@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from covey.core.part import Count
+from covey.core.tree import logits_of
 from covey.core.types import Loss, Metric
 from covey.data import FederatedData
 from covey.tasks.layers import like_keras
@@ -76,9 +77,9 @@ class StackOverflowWord(Task):
         }
 
 
-def _accuracy(words: int, end: int | None, output: Tensor, target: Tensor) -> Tensor:
+def _accuracy(words: int, end: int | None, output: Any, target: Tensor) -> Tensor:
     counted = ((target != PAD) & (target <= words)) | (target == (end or -1))
-    return (output.argmax(1) == target)[counted]
+    return torch.eq(logits_of(output).argmax(1), target)[counted]
 
 
 class WordModel(nn.Module):
