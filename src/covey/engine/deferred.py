@@ -1,9 +1,10 @@
 """A stand-in for a layer's output, so that the layer and the calls after it can be computed together and faster."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -36,6 +37,7 @@ class Origin:
     bias: Tensor | None
     is_computed: bool = False
     """Whether the real output exists. It may then have been changed in place, so no stand-in counts any more."""
+    stand_ins: list["weakref.ref[Deferred]"] = field(default_factory=list)
 
 
 class Deferred(Tensor):
@@ -47,11 +49,18 @@ class Deferred(Tensor):
     def __init__(self, shape: Sequence[int], origin: Origin, compute: Callable[[], Tensor]) -> None:
         self.origin, self._compute = origin, compute
         self._real: Tensor | None = None
+        origin.stand_ins.append(weakref.ref(self))
 
     def computed(self) -> Tensor:
+        """Computes all of its origin's stand-ins, before the caller can change one that another is a copy of."""
+        if not self.origin.is_computed:
+            self.origin.is_computed = True
+            for reference in self.origin.stand_ins:
+                if (stand_in := reference()) is not None:
+                    stand_in.computed()
         if self._real is None:
             with torch.enable_grad():
-                self.origin.is_computed, self._real = True, self._compute()
+                self._real = self._compute()
         return self._real
 
     def _deferred(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -28,8 +28,8 @@ EngineName: TypeAlias = Literal["auto", "sequential", "stacked"]
 _REQUESTED = "it was asked for"
 _MAX_COPIED_VALUES = 100_000
 """Past this many unfactored values per client, moving them costs more than stacking saves."""
-_MAX_ACTIVATIONS = 250_000
-"""Past this many activations in a client's batch, its arithmetic dwarfs the overhead that stacking shares."""
+_MAX_ACTIVATIONS, _ACTIVATIONS_PER_CALL = 150_000, 8_000
+"""Past this many activations in a client's batch, a stack's misses of the cache cost more than the calls it saves."""
 _MIN_ROWS = 256
 """With fewer rows in one pass, the overhead exceeds the arithmetic."""
 _BLOCK_BYTES = 2**26
@@ -103,7 +103,7 @@ def _plan_stacking(
     """Returns a plan for stacking in the first layout that passes the probe, or a sequential one that says why not."""
     if not forced and on_cpu and job.rule.schedule.steps != 1:
         factorable = [slot.name for slot in job.model_spec.layout[Role.TRAINED] if len(slot.shape) <= 2]
-        is_faster, reason = _is_faster(job, factorable, example_bytes=0)
+        is_faster, reason = _is_faster(job, factorable)
         if not is_faster:  # even at best, so skip the probe, which takes seconds for a large model
             return EnginePlan(1, reason)
     try:
@@ -126,7 +126,8 @@ def _plan_stacking(
     elif result.one_pass:
         is_faster, reason = True, "the clients' gradients come from one backward pass per block"
     else:
-        is_faster, reason = _is_faster(job, result.factored, result.example_bytes)
+        is_faster, reason = _is_faster(job, result.factored, result.example_bytes, result.calls.count)
+        reason += "; it runs on one large batch" if is_faster and result.is_joint else ""
     if not is_faster and not forced:
         return EnginePlan(1, reason)
     reason = reason if is_faster else _REQUESTED
@@ -148,13 +149,13 @@ def _median_batch(job: Job) -> int:
     return max(job.rule.schedule.lengths(int(np.median(job.population.sizes))), default=1)
 
 
-def _is_faster(job: Job, factored_names: Collection[str], example_bytes: int) -> tuple[bool, str]:
-    """Estimates whether stacking under vmap is faster than the sequential engine on a CPU, and says why."""
+def _is_faster(job: Job, factored_names: Collection[str], example_bytes: int = 0, calls: int = 0) -> tuple[bool, str]:
+    """Estimates whether stacking is faster than the sequential engine on a CPU, and says why."""
     layout = job.model_spec.layout
     factored = sum(slot.size for slot in layout[Role.TRAINED] if slot.name in factored_names)
     copied = layout.size(Role.TRAINED) - factored
     if copied > _MAX_COPIED_VALUES + factored:
         return False, f"stacking would be slower, with {copied:,} values per client that cannot be factored"
-    if example_bytes * _median_batch(job) // 4 > _MAX_ACTIVATIONS + 2 * factored:
+    if example_bytes * _median_batch(job) // 4 > _MAX_ACTIVATIONS + _ACTIVATIONS_PER_CALL * calls + factored // 2:
         return False, "stacking would be slower, as one client's batch already keeps a core busy"
     return True, f"it matched sequential in the probe; {factored:,} of {factored + copied:,} values are factored"
