@@ -322,6 +322,25 @@ def test_auto_says_why_it_stays_sequential(changes, why):
     assert why in explanation.reason
 
 
+@pytest.mark.parametrize(
+    ("examples", "block", "momentum", "engine"),
+    [
+        (150, 3, 0.0, "stacked"),
+        (170, 3, 0.0, "sequential"),
+        (400, 4, 0.0, "stacked"),
+        (310, 4, 0.9, "stacked"),
+        (330, 4, 0.9, "sequential"),
+    ],
+)
+def test_auto_counts_factors_that_outgrow_their_matrix_as_a_copy(examples, block, momentum, engine):
+    """The factors of a 200 x 800 matrix outgrow it at 160 rows."""
+    clients = {index: (torch.randn(examples, 800), torch.randint(200, (examples,))) for index in range(4)}
+    rule = client.LocalSGD(lr=0.1, batch_size=10, momentum=momentum)
+    assert (
+        experiment(model=lambda: nn.Linear(800, 200), data=clients, client=rule).explain(block=block).engine == engine
+    )
+
+
 @pytest.mark.falls_back
 def test_a_head_that_some_clients_loss_leaves_out_stands_still_under_momentum():
     clients = {index: ({"left": x, "right": x}, y * (index < 2)) for index, (x, y) in make_clients(SIZES).items()}

@@ -1,7 +1,7 @@
 """Chooses the engine and the block size, from shapes and a correctness probe and never from timings."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
@@ -30,6 +30,8 @@ _MAX_COPIED_VALUES = 100_000
 """Past this many unfactored values per client, moving them costs more than stacking saves."""
 _MAX_ACTIVATIONS, _ACTIVATIONS_PER_CALL = 150_000, 8_000
 """Past this many activations in a client's batch, a stack's misses of the cache cost more than the calls it saves."""
+_SMALL_STACK = 3
+"""A stack's step has about the overhead of this many sequential ones."""
 _MIN_ROWS = 256
 """With fewer rows in one pass, the overhead exceeds the arithmetic."""
 _BLOCK_BYTES = 2**26
@@ -87,7 +89,8 @@ def plan_engine(
             plan = replace(plan, reason="each block has a single client")
         elif engine != "sequential":
             layouts = [channels_last, plain] if channels_last else [plain]
-            stacked = _plan_stacking(job, layouts, weights, pair, engine == "stacked", on_cpu)
+            stack = block or math.ceil(cohort / 4)
+            stacked = _plan_stacking(job, layouts, weights, pair, stack, engine == "stacked", on_cpu)
             plan = stacked if stacked.probe_result else replace(plan, reason=stacked.reason)
         if not plan.probe_result:
             with suppress(Exception):  # a training function may call the model differently
@@ -98,12 +101,18 @@ def plan_engine(
 
 
 def _plan_stacking(
-    job: Job, layouts: list[Sequential], weights: Weights, pair: list[ClientTask], forced: bool, on_cpu: bool
+    job: Job,
+    layouts: list[Sequential],
+    weights: Weights,
+    pair: list[ClientTask],
+    stack: int,
+    forced: bool,
+    on_cpu: bool,
 ) -> EnginePlan:
     """Returns a plan for stacking in the first layout that passes the probe, or a sequential one that says why not."""
     if not forced and on_cpu and job.rule.schedule.steps != 1:
-        factorable = [slot.name for slot in job.model_spec.layout[Role.TRAINED] if len(slot.shape) <= 2]
-        is_faster, reason = _is_faster(job, factorable)
+        factorable = {slot.name: 0 for slot in job.model_spec.layout[Role.TRAINED] if len(slot.shape) <= 2}
+        is_faster, reason = _is_faster(job, stack, factorable)
         if not is_faster:  # even at best, so skip the probe, which takes seconds for a large model
             return EnginePlan(1, reason)
     try:
@@ -126,7 +135,7 @@ def _plan_stacking(
     elif result.one_pass:
         is_faster, reason = True, "the clients' gradients come from one backward pass per block"
     else:
-        is_faster, reason = _is_faster(job, result.factored, result.example_bytes, result.calls.count)
+        is_faster, reason = _is_faster(job, stack, result.factored, result.example_bytes, result.calls.count)
         reason += "; it runs on one large batch" if is_faster and result.is_joint else ""
     if not is_faster and not forced:
         return EnginePlan(1, reason)
@@ -149,13 +158,23 @@ def _median_batch(job: Job) -> int:
     return max(job.rule.schedule.lengths(int(np.median(job.population.sizes))), default=1)
 
 
-def _is_faster(job: Job, factored_names: Collection[str], example_bytes: int = 0, calls: int = 0) -> tuple[bool, str]:
-    """Estimates whether stacking is faster than the sequential engine on a CPU, and says why."""
-    layout = job.model_spec.layout
-    factored = sum(slot.size for slot in layout[Role.TRAINED] if slot.name in factored_names)
+def _is_faster(
+    job: Job, stack: int, rows_per_example: Mapping[str, float], example_bytes: int = 0, calls: int = 0
+) -> tuple[bool, str]:
+    """Estimates whether stacks of that many clients are faster than the sequential engine on a CPU, and says why."""
+    layout, sgd = job.model_spec.layout, job.rule.sgd_settings
+    examples = sum(job.rule.schedule.lengths(int(np.median(job.population.sizes))))
+    # Factors that outgrow their matrix become a copy. That still pays only in a larger stack under plain SGD.
+    outgrown = 1 if stack <= _SMALL_STACK else 2 if sgd and sgd.moves_without_gradient else math.inf
+    factored = sum(
+        slot.size
+        for slot in layout[Role.TRAINED]
+        if slot.name in rows_per_example
+        and rows_per_example[slot.name] * examples * sum(slot.shape) <= outgrown * slot.size
+    )
     copied = layout.size(Role.TRAINED) - factored
     if copied > _MAX_COPIED_VALUES + factored:
-        return False, f"stacking would be slower, with {copied:,} values per client that cannot be factored"
+        return False, f"stacking would be slower, with {copied:,} values per client that cannot stay factored"
     if example_bytes * _median_batch(job) // 4 > _MAX_ACTIVATIONS + _ACTIVATIONS_PER_CALL * calls + factored // 2:
         return False, "stacking would be slower, as one client's batch already keeps a core busy"
     return True, f"it matched sequential in the probe; {factored:,} of {factored + copied:,} values are factored"
