@@ -37,7 +37,8 @@ CASES = {
     "one pass": ("stacked", {"client": client.Gradient(), "loss": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))}),
     "clipped": ("stacked", {"client": client.LocalSGD(lr=0.1, batch_size=4, momentum=0.5, max_grad_norm=0.3)}),
     "tied": ("stacked", {"model": Tied, "loss": functools.partial(F.cross_entropy, weight=torch.rand(3) + 1)}),
-    "convolutions": ("stacked", {"model": models.CNN(), "data": make_clients([4, 4], (1, 8, 8))}),
+    # Without dropout, since each device and memory layout draws other masks.
+    "convolutions": ("stacked", {"model": models.CNN(dropout=False), "data": make_clients([4, 4], (1, 8, 8))}),
     "rule": ("stacked", {"aggregator": lambda matrix: matrix.sort(0).values[1:-1].mean(0)}),
     "distances": (
         "stacked",

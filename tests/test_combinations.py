@@ -63,7 +63,9 @@ def plain_rounds(trial, rounds):
             moved = x - parameters_to_vector(parameters).detach()
             delta = parameters_to_vector(outcome.gradient) if outcome.gradient else moved
             tensors, kept[id] = {core.DELTA: delta, **outcome.extras}, outcome.state
-            tensors = mechanism.bounded(tensors, state["privacy"]) if mechanism else tensors
+            if mechanism:
+                tensors |= mechanism.report(float(delta.norm()), state["privacy"])
+                tensors = mechanism.bounded(tensors, state["privacy"])
             if codec:
                 coding = core.CodecContext(len(x), x.dtype, shared, shared.fold(round, id))
                 payload, kept["codec", id] = codec.encode(tensors[core.DELTA], kept["codec", id], coding)

@@ -313,7 +313,7 @@ def test_a_clients_absence_changes_the_sum_by_no_more_than_the_clip(engine, neig
         return step_of(trial, engine=engine, block=5) * len(clients)
 
     clients = make_clients([12, 10, 9, 7, 6, 6, 5, 3, 2, 2, 1])
-    clients[2][0][-1] *= neighbour  # which sends its whole stack to the sequential engine
+    clients[2][0][-1] *= neighbour
     change = (total(clients) - total({at: clients[at] for at in clients if at != 2})).norm()
     assert change == pytest.approx(0.01 if neighbour == 1 else 0, abs=5e-5)
 
@@ -333,12 +333,79 @@ def test_an_update_whose_steps_cancel_is_still_clipped_to_the_bound():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(privacy.Gaussian, "bounded", lambda _, tensors, state: seen.append(tensors[DELTA]) or tensors)
         run(trial, engine="stacked", block=8)
-    assert 0.9e-3 < seen[0].norm() <= 1e-3
+    assert seen[0].double().norm() == pytest.approx(1e-3, rel=1e-6)
+
+
+def moved_by(newcomer, clients, clip, engine="auto", block=16, **changes):
+    """How far one more client moves the sum, in units of the clip."""
+
+    def total(clients):
+        trial = private(
+            data=clients, sampler=sample.All(), privacy=NOISY.replace(clip=clip, noise_multiplier=0), **changes
+        )
+        return step_of(trial, engine=engine, block=block) * len(clients)
+
+    return (total({**clients, 99: newcomer}) - total(clients)).norm() / clip
+
+
+def zeroed(*shape):
+    layer = nn.Linear(*shape, bias=False)
+    nn.init.zeros_(layer.weight)
+    return layer
+
+
+@pytest.mark.parametrize("shape", [(20, 2), (40, 40)], ids=["narrow", "wide"])
+@pytest.mark.parametrize("scale", [1e6, 1e10])
+def test_a_client_whose_large_rows_cancel_does_not_erase_its_neighbours(shape, scale):
+    clients = {index: (torch.randn(2, shape[0]), torch.randn(2, shape[1])) for index in range(12)}
+    newcomer = torch.ones(2, shape[0]) * scale, torch.tensor([[1.0], [-1.0]]).repeat(1, shape[1])
+    changes = {"model": lambda: zeroed(*shape), "loss": lambda output, signs: (output * signs).sum()}
+    assert moved_by(newcomer, clients, 0.1, "stacked", **changes) < 1.0001  # its own update is what rounding leaves
+
+
+def test_an_update_whose_gram_product_underflows_is_clipped():
+    clients = {index: (torch.zeros(4, 40), torch.zeros(4, 40)) for index in range(5)}
+    newcomer = torch.full((4, 40), 1e18), torch.full((4, 40), 1e-21)
+    changes = {"model": lambda: zeroed(40, 40), "loss": lambda output, signs: (output * signs).mean()}
+    assert moved_by(newcomer, clients, 1e-6, "stacked", **changes) == pytest.approx(1, abs=1e-4)
+
+
+def test_a_faulty_client_does_not_change_the_rounding_that_chaotic_training_would_amplify():
+    rule = client.LocalSGD(lr=2.0, momentum=0.9, epochs=30, batch_size=4)
+    newcomer = torch.full((4, 6), math.nan), torch.zeros(4, dtype=torch.long)
+    assert moved_by(newcomer, make_clients([8] * 6), 1, "stacked", client=rule) < 1e-4
+
+
+def test_a_faulty_client_does_not_decide_the_memory_layout_that_dropout_follows():
+    def model():
+        return nn.Sequential(nn.Conv2d(3, 4, 3), nn.Dropout(0.5), nn.Flatten(), nn.Linear(16, 3))
+
+    newcomer = torch.full((9, 3, 4, 4), math.nan), torch.zeros(9, dtype=torch.long)
+    assert moved_by(newcomer, make_clients([4] * 6, (3, 4, 4)), 0.01, "sequential", model=model) < 1e-3
+
+
+@pytest.mark.parametrize("owner", ["model", "loss"])
+def test_a_generator_that_the_model_or_the_loss_keeps_is_keyed_by_the_client(owner):
+    generator = torch.Generator()
+
+    def rarely_flipped(tensor):
+        return -tensor if torch.rand((), generator=generator) < 0.1 else tensor
+
+    class Flipping(nn.Linear):
+        def forward(self, x):
+            return rarely_flipped(super().forward(x))
+
+    changes = {
+        "model": {"model": lambda: Flipping(6, 3)},
+        "loss": {"loss": lambda output, target: nn.functional.cross_entropy(rarely_flipped(output), target)},
+    }[owner]
+    assert "keeps a random generator" in private(**changes).explain().reason
+    assert moved_by(make_clients([20])[0], make_clients([12] * 12), 0.01, **changes) < 1.001
 
 
 def test_privacy_never_puts_several_clients_in_one_batch():
     model = zoo.variant("Voting", lambda m, h: h if (h < -9).any() else m.middle(h))
-    assert experiment(model=model).explain().engine == "stacked"
+    assert experiment(model=model).explain(block=4).engine == "stacked"
     assert "whom privacy must keep apart" in private(model=model).explain().reason
 
 

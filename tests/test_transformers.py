@@ -132,3 +132,19 @@ def test_with_dropout_each_client_draws_the_masks_that_it_would_alone(kind):
 def test_a_mixture_of_experts_trains_one_client_at_a_time_and_says_why():
     explanation = trial_of("mixtral", adapts=False)[0].explain()
     assert (explanation.engine, "whole batch" in explanation.reason) == ("sequential", True)
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_the_default_loss_does_not_teach_a_causal_model_to_copy_its_input(has_labels):
+    inputs, tokens = examples("decoder", 4)
+    inputs |= {"labels": tokens} if has_labels else {}
+    trial = covey.Experiment(model=lambda: build("gpt2"), data={0: (inputs, tokens)}, client=client.LocalSGD(lr=0.1))
+    with pytest.raises(covey.SettingsError, match="teach it to copy"):
+        run(trial)
+    assert run(trial.replace(data={0: (inputs, tokens.roll(-1, 1))})).round
+
+
+def test_batches_that_are_padded_to_their_longest_text_are_named_as_the_obstacle():
+    trial, clients = trial_of("bert")
+    clients[1] = {name: tensor[:, :5] for name, tensor in clients[1][0].items()}, clients[1][1]
+    assert "padding to a fixed length" in trial.replace(data=clients).explain(block=4).reason

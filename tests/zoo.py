@@ -243,7 +243,7 @@ UNSTACKABLE = [
     (
         variant("Branches", lambda m, h: m.middle(h) if h.sum() > 0 else h),
         (6,),
-        "a value of the whole batch, by torch.Tensor",
+        "its forward pass reads a",
     ),
     (variant("HooksATensor", _clipping), (6,), "hooks gradients"),
     (variant("PythonRandom", lambda m, h: m.middle(h) * random.random()), (6,), "Python's or NumPy's generator"),
@@ -253,6 +253,6 @@ UNSTACKABLE = [
     (altered("SharedMemory", _share_memory), (6,), "share memory"),
     (altered("OldWeightNorm", lambda m: nn.utils.weight_norm(m.middle)), (6,), "sets the attribute 'middle.weight'"),
     (named("CountedEmbedding", lambda: Tokens(scale_grad_by_freq=True)), "tokens", "scale_grad_by_freq"),
-    (named("LSTM", lambda: Sequences(nn.LSTM(8, 8))), (5, 6), ""),
+    (named("LSTM", lambda: Sequences(nn.LSTM(8, 8))), (5, 6), "recurrent layer"),
     (named("GRU", lambda: Sequences(nn.GRU(8, 8))), (5, 6), ""),
 ]

@@ -101,6 +101,9 @@ class PrivateGenerators:
         shared = (torch.default_generator, vars(np.random.mtrand)["_rand"], vars(random)["_inst"])
         return [item for item in reachable(self._owner) if type(item) in kinds and item not in shared]
 
+    def __bool__(self) -> bool:
+        return bool(self._generators)
+
     def following(self, key: Key) -> ExitStack:
         """Returns a context in which they are seeded by `key`, so that no draw depends on what ran before."""
         restore = ExitStack()

@@ -146,9 +146,10 @@ def evaluate(job: Job, replica: Replica, objective: Objective, weights: Weights,
         if shard.local is not None:
             replica.set_local(shard.local.get(client))
             sums.add(_PERSONALIZED, examples * (client in shard.local), examples)
-        with replica.generators.following(job.key.fold("evaluation", client)):
+        with replica.generators.following(key := job.key.fold("evaluation", client)):
             output = objective.forward(replica.module, inputs)
-        sums.add("loss", *objective.loss(output, targets, examples).pooled())
+        with objective.generators.following(key.fold("loss")):
+            sums.add("loss", *objective.loss(output, targets, examples).pooled())
         for name, metric in job.metrics.items():
             if isinstance(metric, PooledMetric):
                 counts[name] = metric.counts(output, targets)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from covey.core import Batch, Layout
+from covey.core.randomness import PrivateGenerators
 from covey.core.references import name_of
 from covey.core.tree import map_leaves, outline, to_device
 from covey.core.types import Loss
@@ -92,7 +93,7 @@ class Objective:
         self._loss, self._device = loss_on_device(loss, device), None if device == CPU else device
         floats = {slot.dtype for slot in layout.slots if slot.is_parameter and slot.dtype.is_floating_point}
         self._dtype = floats.pop() if len(floats) == 1 else None  # a model of mixed types does its own casting
-        self.conventions = conventions
+        self.conventions, self.generators = conventions, PrivateGenerators(self._loss)
         self.forward_watch: LossWatch | None = None
         """What the last forward pass showed, if the loss is computed there."""
         self.is_plain_cross_entropy = loss is F.cross_entropy or (

@@ -134,9 +134,11 @@ def _plan_stacking(
         is_faster, reason = True, "on a GPU it saves a launch for each client"
     elif result.one_pass:
         is_faster, reason = True, "the clients' gradients come from one backward pass per block"
+    elif result.is_joint and stack <= _SMALL_STACK:
+        is_faster, reason = False, f"stacking would be slower, as it would check such a model in blocks of only {stack}"
     else:
         is_faster, reason = _is_faster(job, stack, result.factored, result.example_bytes, result.calls.count)
-        reason += "; it runs on one large batch" if is_faster and result.is_joint else ""
+        reason += "; each step joins the clients' batches" if is_faster and result.is_joint else ""
     if not is_faster and not forced:
         return EnginePlan(1, reason)
     reason = reason if is_faster else _REQUESTED

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -106,7 +106,14 @@ def preflight(
         with _explained(f"The model cannot take the {split} inputs, {outline(inputs)}. Check their shape and type."):
             output = objective.forward(replica.module, inputs)
         with _explained(f"The loss cannot take the model's output and the {split} targets."):
-            return output, targets, objective.loss(output, targets).value.item()
+            value = objective.loss(output, targets).value.item()
+        if objective.is_plain_cross_entropy and _scores_its_own_tokens(inputs, output, targets, value):
+            raise SettingsError(
+                f"The {split} targets are the model's own input tokens, so plain cross-entropy would teach it to copy "
+                "them. To predict the next token, shift the targets by one, or pass labels among the inputs with "
+                "loss=lambda output, _: output.loss."
+            )
+        return output, targets, value
 
     def training_loss() -> float:
         names = replica.module.state_dict().keys()
@@ -162,6 +169,17 @@ def preflight(
                     else:
                         metric_values(name, metric, output, targets)
     return job, first_loss
+
+
+def _scores_its_own_tokens(inputs: Any, output: Any, targets: Any, loss: float) -> bool:
+    """Whether the targets are unshifted, as `transformers` takes them, and the model's own loss does not agree."""
+    tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
+    if logits_of(output) is output or not (isinstance(tokens, Tensor) and isinstance(targets, Tensor)):
+        return False
+    if tokens.ndim != 2 or tokens.shape != targets.shape or not (counted := targets != IGNORED).any():
+        return False
+    stated = getattr(output, "loss", None)
+    return bool((tokens == targets)[counted].all()) and not (stated and math.isclose(stated, loss, rel_tol=1e-5))
 
 
 def _are_class_scores(output: Any, targets: Any) -> bool:

@@ -60,7 +60,11 @@ class Sequential:
         if not is_sgd:
             replica.invalidate_frozen()
         task.key.fold("globals").seed_globals()
-        with blamed_on(task.client), replica.generators.following(task.key):
+        with (
+            blamed_on(task.client),
+            replica.generators.following(task.key),
+            self.objective.generators.following(task.key.fold("loss")),
+        ):
             outcome = self.rule.train(replica.module, MeteredBatches(task.batches(), task.lengths, meter), context)
         if lost := [slot.name for slot in replica.unsent_changes(thorough=not is_sgd) if slot.is_checked]:
             raise SettingsError(

@@ -107,6 +107,8 @@ def with_channels_last(job: Job, plain: Sequential, weights: Weights, task: Clie
         before = torch.get_rng_state()
         delta = engine.train(task, weights)[0].tensors[DELTA]
         is_comparable = torch.get_rng_state().equal(before)  # dropout's masks follow the layout
+        if job.privacy and not is_comparable:
+            raise ValueError("one client's data would decide the layout, and so every other client's masks")
         engine.replica.reset(weights)
         doubled = map_leaves(lambda leaf: torch.cat([leaf, leaf]), first[0])
         with torch.no_grad():

@@ -109,7 +109,7 @@ class Worker:
         with stage("data"):
             tasks = job.client_tasks(block.clients, block.round, self._objective, block.schedule)
         if plan.probe_result:
-            stacked = Stacked(sequential, plan.probe_result, job.needs, plan.must_stack)
+            stacked = Stacked(sequential, plan.probe_result, job.needs, plan.must_stack, bool(job.privacy))
             result.unstacked = stacked.train(tasks, weights, upload.add)
         else:
             for task in tasks:

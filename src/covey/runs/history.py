@@ -21,7 +21,9 @@ class History(Sequence[dict[str, Any]]):
     """Each round's metrics, read from `metrics.jsonl` when asked for. A value that is not finite is None."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self._path = path = None if path is None else Path(path)
+        """`path` is that file, or a run folder."""
+        path = None if path is None else Path(path)
+        self._path = path = path / "metrics.jsonl" if path and path.is_dir() else path
         self._memory = bytearray()  # stands in for the file in a run without a folder
         self._ends, self._crcs = array("q", [0]), array("I")
         if path and path.exists():

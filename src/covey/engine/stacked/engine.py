@@ -23,6 +23,11 @@ States = dict[ClientId, State]
 
 STACK_BYTES = 256 * 2**20
 """The approximate memory limit for one stack's activations and per-client weights."""
+_KNOWN_FAILURES = {
+    "vmap: It looks like you're": "its forward pass reads a tensor's value into Python, as `if` and `item` do",
+    **dict.fromkeys(("aten::lstm", "aten::gru", "aten::rnn_"), "it has a recurrent layer"),
+    "torch.utils.checkpoint": "it uses activation checkpointing",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +64,7 @@ class Stacked:
     needs: Needs
     must_stack: bool
     """Whether the user asked for this engine, so that falling back is an error."""
+    is_private: bool = False
 
     def train(
         self, tasks: Sequence[ClientTask], weights: Weights, emit: Callable[[Updates, States], None]
@@ -69,19 +75,13 @@ class Stacked:
         """
         unstacked: dict[ClientId, str] = {}
         for group in self._groups(tasks):
-            obstacle = None
-            if len(group) > 1:
-                try:
-                    results = self._train_group(group, weights)
-                except Exception as error:
-                    if is_out_of_memory(error):  # falling back would make the result depend on free memory
-                        raise
-                    obstacle = failure_reason(error)
-                else:
-                    emit(*results)
-                    del results  # frees the stack before the next is built
-                    continue
-            for task in group:
+            obstacle = self._try_stack(group, weights, emit)
+            if obstacle and self.is_private:  # a faulty client must not change how the others' results are rounded
+                sound = [task for task in group if not fault(self.reference.train(task, weights)[0])]
+                if len(sound) < len(group):
+                    unstacked |= self.train(sound, weights, emit)
+                    group = [task for task in group if task.client not in {each.client for each in sound}]
+            for task in group if obstacle or len(group) == 1 else []:
                 update, state = self.reference.train(task, weights)
                 obstacle = None if fault(update) else obstacle
                 emit(Updates([update]), {task.client: state})
@@ -90,6 +90,21 @@ class Stacked:
             if obstacle:
                 unstacked |= {task.client: obstacle for task in group}
         return unstacked
+
+    def _try_stack(
+        self, group: Sequence[ClientTask], weights: Weights, emit: Callable[[Updates, States], None]
+    ) -> str | None:
+        """Trains a group of several clients, or returns why that failed."""
+        if len(group) == 1:
+            return None
+        try:
+            results = self._train_group(group, weights)
+        except Exception as error:
+            if is_out_of_memory(error):  # falling back would make the result depend on free memory
+                raise
+            return failure_reason(error)
+        emit(*results)
+        return None
 
     def _groups(self, tasks: Sequence[ClientTask]) -> Iterator[Sequence[ClientTask]]:
         """Yields groups of clients that fit in one stack, each sorted by most steps first."""
@@ -171,5 +186,8 @@ def concluded(
 def failure_reason(error: Exception) -> str:
     if isinstance(error, Unstackable):
         return str(error)
+    for sign, reason in _KNOWN_FAILURES.items():
+        if sign in str(error):
+            return reason
     first_sentence = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
     return f"the model cannot run for several clients at once ({type(error).__name__}: {first_sentence[:200]})"

@@ -64,6 +64,8 @@ class Factored:
         """The scalar of each row of an active client."""
         self._dense: Copies | None = None
         """The weights of the leading clients, once their factors are multiplied out."""
+        self._apart: dict[int, Tensor] = {}
+        """The multiplied-out updates of the clients whose factors are too ill-conditioned to clip or to add."""
         self.pending: list[tuple[Tensor, Tensor]] = []
         """This step's inputs and output gradients, for each use of the layer that the loss has reached."""
 
@@ -84,7 +86,7 @@ class Factored:
         return outgoing
 
     def squared_gradient_norms(self) -> Tensor | float:
-        return self._squared_norms(*self._joined_pending())[0] if self.pending else 0.0
+        return self._squared_norms(*self._joined_pending()) if self.pending else 0.0
 
     def step(self, active: int, clip_factors: Tensor | None) -> None:
         """Under any but plain SGD, the loss must have reached the layer."""
@@ -135,6 +137,9 @@ class Factored:
     def weighted_delta(self, shares: Tensor) -> Tensor:
         """For all the factored clients together this is a single product."""
         assert self._corrections is None
+        apart = [shares[client] * delta for client, delta in self._apart.items()]
+        if apart:
+            shares = shares.index_fill(0, torch.tensor(list(self._apart), device=shares.device), 0)
         scales, capacity = self._final_responses() * shares[:, None], self._inputs.shape[1]
         if min(self._rows) == capacity:  # equal clients leave no gaps
             delta = outer_sum((self._gradients * scales[:, :, None]).flatten(0, 1), self._inputs.flatten(0, 1))
@@ -152,10 +157,14 @@ class Factored:
             delta.addcmul_(self.start, shares @ self._tensor(lost))
         if self._dense:
             delta += self._dense.weighted_delta(shares[: len(self._dense.values)])
-        return delta
+        return sum(apart, delta)
 
     def squared_norms(self) -> Tensor:
-        """Errs upwards, so that clipping by it keeps within the bound."""
+        """Errs upwards, so that clipping by it keeps within the bound.
+
+        A client whose terms cancel or underflow is multiplied out, and stays out of the product of `weighted_delta`.
+        There the rounding of its large terms would erase the other clients' small ones.
+        """
         assert self._corrections is None
         rows = max(self._rows)
         inputs, gradients = self._inputs[:, :rows], self._gradients[:, :rows]
@@ -163,26 +172,31 @@ class Factored:
             if used < rows:  # the gap holds any bytes
                 inputs[client, used:], gradients[client, used:] = 0, 0
         gradients = gradients * self._final_responses()[:, :rows, None]
-        (squares, uncancelled), rounding = self._squared_norms(inputs, gradients), torch.finfo(inputs.dtype).eps
-        squares, slack = squares.double(), _NORM_SLACK * rounding * uncancelled.double()
-        for client in (slack > squares / 1000).nonzero()[:, 0].tolist():  # rather than clip it too much
-            exact = self._squared_norms(inputs[client, None].double(), gradients[client, None].double())[0][0]
-            squares[client], slack[client] = (exact.sqrt() + (rounding * slack[client]).sqrt()).square(), 0
-        squares += slack
+        squares: Tensor = self._squared_norms(inputs, gradients).double()
+        limits = torch.finfo(inputs.dtype)
+        lengths = [torch.linalg.vector_norm(factor, dim=2, dtype=torch.float64) for factor in (inputs, gradients)]
+        uncancelled = (lengths[0] * lengths[1]).sum(1)
+        underflow = (
+            limits.tiny * self.start.numel() * (1 + (lengths[0] + lengths[1]).sum(1).square()) * (uncancelled > 0)
+        )
         if (lost := torch.from_numpy(1 - self._weight.kept[self._taken]).to(inputs.device)).any():
             overlaps = (project(inputs, self.start.T) * gradients).sum((1, 2), dtype=torch.float64)
-            shrinkage = lost.square() * self.start.square().sum(dtype=torch.float64)
-            squares += 2 * lost * overlaps + shrinkage * (1 + _NORM_SLACK * rounding)
+            shrinkage = lost * torch.linalg.vector_norm(self.start, dtype=torch.float64)
+            squares, uncancelled = squares + 2 * lost * overlaps + shrinkage.square(), uncancelled + shrinkage.abs()
+        slack = _NORM_SLACK * limits.eps * uncancelled.square() + underflow
+        is_sound, squares = (slack <= squares / 1000) & squares.isfinite(), squares + slack
+        for client in (~is_sound).nonzero()[:, 0].tolist():
+            self.write_delta(client, self._apart.setdefault(client, torch.empty_like(self.start)))
+            squares[client] = torch.linalg.vector_norm(self._apart[client], dtype=torch.float64).square()
         if self._dense:
             squares[: len(self._dense.values)] = self._dense.squared_norms()
         return squares
 
-    def _squared_norms(self, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each client's |G^T A|^2, which is the sum of (A A^T) * (G G^T), and what it would be at most."""
+    def _squared_norms(self, inputs: Tensor, gradients: Tensor) -> Tensor:
+        """Returns each client's |G^T A|^2, which is the sum of (A A^T) * (G G^T)."""
         if inputs.shape[1] > self._max_rows:
-            return (squares := torch.bmm(gradients.mT, inputs).square_().sum((1, 2))), squares
-        products = dots(inputs, inputs).mul_(dots(gradients, gradients))
-        return products.sum((1, 2)).clamp_(min=0), products.diagonal(0, 1, 2).sqrt().sum(1).square()
+            return torch.bmm(gradients.mT, inputs).square_().sum((1, 2))
+        return dots(inputs, inputs).mul_(dots(gradients, gradients)).sum((1, 2)).clamp_(min=0)
 
     def _product(self, vectors: Tensor, shared: Tensor, left: Tensor, right: Tensor, clients: slice) -> Tensor:
         product = project(vectors, shared).detach()  # not a view, which the model could not change in place

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from covey.core.stopwatch import stage
-from covey.core.tree import has_dense_rows, map_leaves, take_rows
+from covey.core.tree import has_dense_rows, map_leaves, take_rows, tensors_of
 from covey.engine.job import ClientTask
 from covey.engine.stacked.draws import Draws
 from covey.engine.stacked.obstacles import Unstackable
@@ -63,11 +63,17 @@ def _joined(
         batches = list(map(next_batch, range(np.count_nonzero(real))))
         if not all(map(has_dense_rows, batches, real.tolist())):
             raise Unstackable("the data's map changes the number of examples in a batch")
+        require_one_shape(batches)
         batch = map_leaves(lambda *leaves: torch.cat(leaves), *batches)
         if (padded != real).any():
             indices = torch.from_numpy(_padded_indices(real.cumsum() - real, padded, real))
             batch = map_leaves(lambda leaf: leaf.index_select(0, indices.to(leaf.device)), batch)  # noqa: B023 (called at once)
         yield batch
+
+
+def require_one_shape(batches: Sequence[Any]) -> None:
+    if len({tuple(tensor.shape[1:] for tensor in tensors_of(batch)) for batch in batches}) > 1:
+        raise Unstackable("its batches differ in shape, which padding to a fixed length would avoid")
 
 
 def _padded_indices(starts: NDArray[Any], widths: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from covey.core import BUFFERS, DELTA, ClientRule, Key, Layout, Role, Schedule, Slot, Update, Updates, Weights
+from covey.core import BUFFERS, DELTA, Key, Layout, Role, Schedule, Slot, Update, Updates, Weights
 from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
 from covey.core.randomness import python_draws, torch_draws
@@ -25,6 +25,7 @@ from covey.engine.job import ClientTask, Job, Needs
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.calls import CallPlan, plan_calls
 from covey.engine.stacked.engine import STACK_BYTES, ProbeResult, failure_reason, stack_context, train_stack
+from covey.engine.stacked.feed import require_one_shape
 from covey.engine.stacked.joint import are_close
 from covey.engine.stacked.obstacles import NeedsAutograd, Unstackable
 from covey.engine.stacked.shortcut import one_pass
@@ -36,7 +37,7 @@ _KEY = Key(0).fold("probe")
 
 def probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTask], job: Job) -> ProbeResult:
     """Trains two clients both ways, or raises `Unstackable` with the reason. Reseeds the global generators."""
-    _check_supported(reference.rule, reference.replica.module, reference.replica.layout)
+    check_supported(reference)
     weights = _perturbed(weights, reference.replica.layout)
     pair = [replace(task, key=_KEY.fold(index)) for index, task in enumerate(pair)]
     try:
@@ -74,6 +75,7 @@ def _with_sensitive_lr(reference: Sequential, weights: Weights, task: ClientTask
 
 def _run_probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTask], job: Job) -> ProbeResult:
     context = stack_context(reference, CallPlan(), is_joint=False)
+    require_one_shape([batch for task in pair for batch in task.batches()])
     first, second = (next(iter(task.batches()))[0] for task in pair)
     _KEY.seed_globals()
     python_state = python_draws()
@@ -103,7 +105,8 @@ def _run_probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTas
         if calls.mixing:
             raise Unstackable(f"its forward pass reads a value of the whole batch, by {calls.mixing}") from error
         if not apart:
-            raise Unstackable(f"an example's output depends on its batch, and {failure_reason(error)}") from error
+            why = "an output depends on the whole batch, as BatchNorm's does, or a loss that `labels` ask of the model"
+            raise Unstackable(f"{failure_reason(error)}; and {why}") from error
         if job.privacy:
             raise Unstackable("it would need one batch for several clients, whom privacy must keep apart") from error
     return _tested(replace(result, is_joint=True), reference, weights, pair, job.needs)
@@ -170,9 +173,12 @@ def _without_first_example(task: ClientTask) -> ClientTask:
     return replace(task, lengths=lengths, batches=lambda: cloned([take_rows(first, slice(1, None)), *later]))
 
 
-def _check_supported(rule: ClientRule, module: nn.Module, layout: Layout) -> None:
+def check_supported(reference: Sequential) -> None:
+    rule, module, layout = reference.rule, reference.replica.module, reference.replica.layout
     if not promised(rule, "sgd_settings"):
         raise Unstackable("the client rule is not SGD")
+    if reference.replica.generators or reference.objective.generators:
+        raise Unstackable("the model or the loss keeps a random generator, which all clients would share")
     if layout[Role.LOCAL]:
         raise Unstackable("the model has local tensors")
     if {slot.dtype for slot in layout[Role.TRAINED]} not in ({torch.float32}, {torch.float64}):
