@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Many images set this. Each process that a test or a benchmark starts would then compile Covey anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak reference bench bench-compression bench-data bench-federation bench-growth bench-rules bench-steady bench-tasks
+.PHONY: demo test soak gpu reference bench bench-compression bench-data bench-federation bench-growth bench-rules bench-steady bench-tasks
 
 demo: .venv/installed
 	$(BIN)/covey demo
@@ -17,6 +17,14 @@ test: .venv/installed-dev
 
 soak: .venv/installed-dev
 	$(BIN)/pytest -q -m soak $(ARGS)
+
+# Everything that needs a GPU. Both environments must have a CUDA build of torch. A failure does not stop the rest.
+gpu: .venv/installed-dev .venv-peers/installed
+	for python in $(BIN)/python .venv-peers/bin/python; do $$python -c "import torch; torch.cuda.init()" || exit; done
+	status=0; \
+	$(BIN)/pytest -q -n 4 --dist worksteal -m "not soak" || status=1; \
+	$(BIN)/pytest -q -m soak tests/test_devices.py tests/test_threads.py || status=1; \
+	$(MAKE) bench ARGS="--device cuda $(ARGS)" && exit $$status
 
 reference: .venv/installed
 	$(BIN)/python scripts/reference.py > docs/reference.md

@@ -22,6 +22,7 @@ class Job:
     threads: int = 1
     channels_last: bool = False
     engine: str = "auto"
+    decoded: bool = False
     device: str = "cpu"
 
     def to_argument(self) -> str:

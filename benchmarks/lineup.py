@@ -7,6 +7,7 @@ from benchmarks.job import Job
 
 # By default glibc hands large blocks back to the kernel, and each training step then faults them in again.
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+GPU_RANKS = 4
 PFL_ONLY = {  # the methods that no other peer follows, each with what pfl's label adds
     "sgd-options": "",
     "fedprox": ", proximal term in the optimiser",
@@ -25,6 +26,9 @@ class Contender:
     channels_last: bool = False
     engine: str = "auto"
     torchrun: bool = False
+    decoded: bool = False
+    """Whether Covey gets the arrays that the peers get, in place of the file's data."""
+    shares_gpu: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -43,7 +47,8 @@ class Contender:
     def command(self, python: str, job: Job) -> list[str]:
         torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={self.workers}", "--master-addr=127.0.0.1"]
         launcher = [*torchrun, f"--master-port={29500 + self.channels_last}"] if self.torchrun else []
-        return [python, *launcher, "-m", f"benchmarks.contenders.with_{self.framework}", job.to_argument()]
+        module = f"benchmarks.contenders.with_{self.framework}{'_on_one_gpu' * self.shares_gpu}"
+        return [python, *launcher, "-m", module, job.to_argument()]
 
 
 def lineup(
@@ -62,13 +67,21 @@ def lineup(
             Contender("flower", "flower", f"Flower, Ray, actors={workers}{layout}", workers=workers, **tuned),
         ]
     else:
-        pfl, others = Contender("pfl", "pfl", "pfl"), []
+        ranks = {"workers": min(GPU_RANKS, cohort), "torchrun": True, "shares_gpu": True, **tuned}
+        pfl = Contender("pfl", "pfl", "pfl, one process")
+        others = [Contender("pfl-torchrun", "pfl", f"pfl, torchrun, processes={ranks['workers']}{layout}", **ranks)]
     last = replace(pfl, name=f"{pfl.name}-channels-last", label=pfl.label + layout, channels_last=True)
     frameworks = [pfl, last, *others] if convolutional else [pfl, *others]
     covey = [
         *(Contender("covey-other", "covey", f"Covey, {other}", engine=other) for other in engines[1:]),
         Contender("covey", "covey", f"Covey, auto: {engines[0]}"),
     ]
+    if device == "cuda":
+        resident = Contender("covey-resident", "covey", "Covey, resident", engine="resident")
+        covey += [
+            resident,
+            replace(resident, name="covey-decoded", label=f"{resident.label}, the peers' arrays", decoded=True),
+        ]
     if method in PFL_ONLY:
         return covey + [
             replace(own, label=own.label + PFL_ONLY[method]) for own in frameworks if own.framework == "pfl"

@@ -44,7 +44,10 @@ def race(experiment: Path, rounds: int, names: list[str], cores: int, scratch: P
     entries = [Entry(contender) for contender in contenders if contender.name in names]
 
     def turns(entry: Entry) -> Iterator[None]:
-        settings = {name: getattr(entry.contender, name) for name in ("workers", "threads", "channels_last", "engine")}
+        settings = {
+            name: getattr(entry.contender, name)
+            for name in ("workers", "threads", "channels_last", "engine", "decoded")
+        }
         out = scratch / entry.contender.name
         job = Job(experiment=experiment, exported=scratch, out=out, rounds=rounds, device=options.device, **settings)
         print(f"{experiment.stem}: {entry.contender.name}", file=sys.stderr)

@@ -24,9 +24,10 @@ def as_json(races: list[Race], machine: Machine) -> str:
 
 
 def _rival(race: Race) -> Entry | None:
-    """pfl at its best, or the plain loop for a method that pfl lacks."""
+    """pfl at its best, on a GPU in one process; or the plain loop for a method that pfl lacks."""
+    entries = [entry for entry in race.entries if not (entry.failure or entry.contender.shares_gpu)]
     for framework in ("pfl", "torch"):
-        if found := [own for own in race.entries if own.contender.framework == framework and not own.failure]:
+        if found := [entry for entry in entries if entry.contender.framework == framework]:
             return min(found, key=lambda entry: median(entry.round_seconds))
     return None
 

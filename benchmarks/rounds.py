@@ -17,14 +17,17 @@ from benchmarks.report import as_json, as_markdown
 AGAINST_ALL = ("dense", "uneven", "conv", "lstm", "resnet", "fetchsgd", "zeno-median")
 VARIANTS = ("decay", "momentum", "fedprox", "clipping", "private", "scaffold")
 AGAINST_PFL = (*(f"dense-{variant}" for variant in VARIANTS), "lora", "wide", "lenet")  # unless --only names others
-WORKLOADS = [Path(__file__).parent / "workloads" / f"{name}.toml" for name in (*AGAINST_ALL, *AGAINST_PFL)]
+WORKLOADS = {
+    "cpu": (*AGAINST_ALL, *AGAINST_PFL),
+    "cuda": ("dense", "dense-private", "uneven", "conv", "resnet", "lstm", "transformer", "lora"),
+}
 MIN_ROUNDS = 4  # a warm-up, then enough for the median to pass over the last round, which Covey evaluates
 
 
 def parse_options() -> Namespace:
     parser = ArgumentParser(prog="python -m benchmarks.rounds", description=__doc__)
     add = parser.add_argument
-    add("experiments", nargs="*", type=Path, default=WORKLOADS, help="experiment files (default: all workloads)")
+    add("experiments", nargs="*", type=Path, help="experiment files (default: all the device's workloads)")
     add("--peers", type=Path, default=Path(".venv-peers/bin/python"), help="the peers' Python (default: %(default)s)")
     add("--rounds", type=int, help="rounds per run (default: the file's)")
     add("--only", type=lambda names: names.split(","), help="some contenders, such as covey,pfl,floor")
@@ -32,6 +35,8 @@ def parse_options() -> Namespace:
     add("--timeout", type=float, default=600, help="seconds allowed for each turn (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="also write every timing here")
     options = parser.parse_args()
+    folder = Path(__file__).parent / "workloads"
+    options.experiments = options.experiments or [folder / f"{name}.toml" for name in WORKLOADS[options.device]]
 
     known = {contender.name: contender for contender in everyone(options.device)}
     if unknown := [name for name in options.only or [] if name not in known]:
@@ -59,7 +64,7 @@ def default_rounds(experiment: Path) -> int:
 
 
 def default_contenders(experiment: Path, device: str) -> list[str]:
-    brief = experiment.stem in AGAINST_PFL
+    brief = experiment.stem in AGAINST_PFL or device == "cuda"
     return [own.name for own in everyone(device) if not brief or own.framework in ("covey", "pfl")]
 
 

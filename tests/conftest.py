@@ -58,6 +58,8 @@ def gpu(monkeypatch):
         pytest.skip("there is no GPU")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    # Once CUDA has started, torch keeps the first count that it takes. A test without this fixture may have taken 0.
+    monkeypatch.setattr(torch.cuda, "_cached_device_count", None)
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -89,6 +89,12 @@ CASES = {
 }
 
 
+CASES |= {
+    f"{name}, resident": ("resident", CASES[name][1])
+    for name in ("dense", "statistics", "tied", "convolutions", "distances", "sketch", "scaffold", "private")
+}
+
+
 def check(case, device, tolerance=1e-5, workers=1):
     engine, changes = CASES[case]
     trial = experiment(**changes, evaluation=covey.Evaluation(on="train"))

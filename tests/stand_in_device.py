@@ -18,7 +18,10 @@ DEVICE = torch.device("standin:0")
 aten = torch.ops.aten
 MAY_MIX = {aten.copy_, aten._to_copy, aten._has_compatible_shallow_copy_type}
 TAKE_CPU_INDICES = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
+READING = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.is_nonzero}
 operations = [0]
+waits = []
+"""Each call for which a GPU would first finish its queue: a read, or a copy that is not `non_blocking`."""
 
 
 class Placed(torch.Tensor):
@@ -34,12 +37,17 @@ class Placed(torch.Tensor):
     def __repr__(self):
         return f"Placed({self.on_cpu})"
 
+    def data_ptr(self):
+        return self.on_cpu.data_ptr()
+
     def tolist(self):
+        waits.append("tolist")
         return self.on_cpu.tolist()
 
     def numpy(self, force=False):
         if not force:
             raise TypeError("can't convert a standin tensor to numpy")
+        waits.append("numpy")
         return self.on_cpu.numpy(force=True)
 
     @classmethod
@@ -54,6 +62,9 @@ class Placed(torch.Tensor):
         leaves_device = named.get("device") == torch.device("cpu") or (
             function is aten.copy_.default and type(arguments[0]) is not cls
         )
+        is_upload = function is aten.copy_.default and type(arguments[1]) is not cls and not any(arguments[2:])
+        if leaves_device or is_upload or function.overloadpacket in READING:
+            waits.append(function.__name__)
         plain, plain_named = tree_map_only(cls, lambda own: own.on_cpu, (arguments, named))
         result = function(*plain, **plain_named | ({"device": "cpu"} if "device" in named else {}))
         if leaves_device:
@@ -66,12 +77,13 @@ def _made_on_cpu(function, *arguments, **named):
 
 
 def _copy_from(source, target, non_blocking=False):
+    waits.extend([] if non_blocking else ["_copy_from"])
     target.on_cpu.copy_(source)
     return target
 
 
 library = torch.library.Library("aten", "IMPL")
-for factory in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.start_step):
+for factory in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.default, aten.arange.start_step):
     library.impl(factory, lambda *given, own=factory, **named: _made_on_cpu(own, *given, **named), "PrivateUse1")
 library.impl("_copy_from", _copy_from, "PrivateUse1")
 

@@ -1,14 +1,18 @@
 import copy
 import functools
+from contextlib import nullcontext
 
 import on_device
 import pytest
 import torch
+import zoo
 from parties import ForkedPython
 from support import ROOT, assert_same_weights, bits, experiment, finish, make_clients, normed
+from torch import nn
 
 import covey
-from covey import client
+from covey import client, sample
+from covey.engine.device import computing_on
 
 needs_cuda = pytest.mark.usefixtures("gpu")
 
@@ -86,3 +90,42 @@ def test_autocast_reaches_a_training_function_and_is_kept_on_resume(tmp_path):
     run(trial, 1, tmp_path, autocast=True)
     assert [line["client_inside"] for line in run(trial, 2, tmp_path).history] == [1, 1]
     assert run(trial, 1).metrics["client_inside"] == 0
+
+
+def attending():
+    return zoo.Sequences(nn.TransformerEncoderLayer(8, 2, 16, dropout=0.1))
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("error:.*deterministic")
+@pytest.mark.parametrize("engine", ["sequential", "stacked", "resident"])
+def test_attention_on_cuda_repeats_and_resumes_bitwise(engine, tmp_path):
+    trial = experiment(model=attending, data=make_clients([9, 8, 5, 12], (600, 6)))
+    whole = run(trial, 3, engine=engine, device="cuda")
+    run(trial, 1, tmp_path, engine=engine, device="cuda")
+    assert bits(run(trial, 3, tmp_path, engine=engine, device="cuda").model) == bits(whole.model)
+    assert "uncaptured" not in whole.metrics
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_attention_is_fused_on_a_gpu_only_in_strict_mode_which_workers_follow(is_strict, monkeypatch, request):
+    request.addfinalizer(lambda: torch.set_deterministic_debug_mode(0))
+    torch.set_deterministic_debug_mode(2 * is_strict)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    with computing_on(torch.device("cuda")):
+        assert torch.backends.cuda.mem_efficient_sdp_enabled() == torch.backends.cuda.flash_sdp_enabled() == is_strict
+    trial = experiment(client=lambda model, batches, context: {"mode": torch.get_deterministic_debug_mode()})
+    assert run(trial, 1, workers=2).metrics["client_mode"] == 2 * is_strict
+
+
+@needs_cuda
+@pytest.mark.soak
+@pytest.mark.parametrize("engine", ["stacked", "resident"])
+def test_gpu_memory_is_flat_over_1000_rounds(engine):
+    trial, resources = (
+        experiment(data=make_clients(range(1, 60)), sampler=sample.Uniform(cohort=16)),
+        covey.Resources(device="cuda"),
+    )
+    rounds = trial.iterate(1000, engine=engine, resources=resources, progress=False)
+    reserved = [torch.cuda.memory_reserved() for _ in rounds]
+    assert max(reserved[100:]) == reserved[100]

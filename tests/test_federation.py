@@ -68,7 +68,8 @@ def same_figures(found, expected):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_three_sites_give_the_simulations_bits(method, device, federation):
-    trial = federation(OWN, **METHODS[method])
+    resources = METHODS[method].get("resources", {}) | {"device": device}  # "auto" might differ between the processes
+    trial = federation(OWN, **METHODS[method] | {"resources": resources})
     trial.run()
     if method == "private":
         (trial.folder / "simulated").mkdir()

@@ -7,6 +7,7 @@ import dp_accounting
 import pytest
 import torch
 import zoo
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, stats
@@ -17,6 +18,7 @@ from torch.nn.utils import parameters_to_vector
 import covey
 from covey import aggregate, attack, client, compress, data, optim, privacy, sample
 from covey.core import DELTA, Key
+from covey.privacy import chacha
 from covey.privacy.accounting import Accountant
 from covey.privacy.noise import standard_normal
 
@@ -96,12 +98,19 @@ def test_a_budget_that_pays_for_no_round_is_refused():
         run(private(privacy=NOISY.replace(epsilon=0.1)))
 
 
-def test_the_stream_is_standard_normal_and_uses_all_of_its_key():
-    noise = standard_normal(200_000, Key(2**200))
+@given(st.binary(min_size=32, max_size=32), st.integers(1, 9))
+def test_the_key_stream_is_that_of_another_librarys_chacha20(secret, blocks):
+    expected = Cipher(algorithms.ChaCha20(secret, bytes(16)), None).encryptor().update(bytes(64 * blocks))
+    assert chacha.key_stream(secret, blocks, torch.device("cpu")).numpy().tobytes() == expected
+
+
+@pytest.mark.parametrize("device", [None, torch.device("cpu")], ids=["shake", "chacha"])
+def test_the_stream_is_standard_normal_and_uses_all_of_its_key(device):
+    noise = standard_normal(200_000, Key(2**200), device)
     assert stats.kstest(noise, "norm").pvalue > 0.01
     assert abs(torch.corrcoef(torch.stack([noise[: 2**16], noise[2**16 : 2**17]]))[0, 1]) < 0.02
     assert stats.kstest(stats.norm.sf(noise[noise.abs() > 3.7].abs()) / stats.norm.sf(3.7), "uniform").pvalue > 0.01
-    assert not noise[:9].equal(standard_normal(9, Key(2**201)))
+    assert not noise[:5].equal(standard_normal(5, Key(2**201), device))
     assert str(2**200) not in repr(Key(2**200))
 
 
@@ -300,8 +309,8 @@ class Noisy(nn.Module):
 
 @pytest.mark.parametrize(
     ("engine", "neighbour"),
-    [("sequential", 1), ("stacked", 1), ("stacked", math.nan)],
-    ids=["alone", "stacked", "faulty"],
+    [("sequential", 1), ("stacked", 1), ("stacked", math.nan), ("resident", 1), ("resident", math.nan)],
+    ids=["alone", "stacked", "faulty", "resident", "resident and faulty"],
 )
 def test_a_clients_absence_changes_the_sum_by_no_more_than_the_clip(engine, neighbour):
     """Without client 2 the others get other places, other neighbours and less padding."""

@@ -103,10 +103,10 @@ def trial_of(kind, dropout=0.0, adapts=True, **sgd):
     return covey.Experiment(model=lambda: build(kind, dropout, adapts), loss=loss, data=clients, client=rule), clients
 
 
-def assert_equals_a_plain_loop(trial, clients, **sgd):
+def assert_equals_a_plain_loop(trial, clients, engine="stacked", **sgd):
     start, batches = trial.initial_model().state_dict(), batched(clients, 3)
     expected = fedavg(trial.initial_model(), batches, trial.loss, 2, forward=lambda model, x: model(**x), **sgd)
-    actual = run(trial, 2, engine="stacked", block=4).model.state_dict()
+    actual = run(trial, 2, engine=engine, block=4).model.state_dict()
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-3)
     assert (
         max((expected[name] - start[name]).abs().max() for name in start if "lora_B" in name or "weight" in name) > 1e-3
@@ -148,3 +148,8 @@ def test_batches_that_are_padded_to_their_longest_text_are_named_as_the_obstacle
     trial, clients = trial_of("bert")
     clients[1] = {name: tensor[:, :5] for name, tensor in clients[1][0].items()}, clients[1][1]
     assert "padding to a fixed length" in trial.replace(data=clients).explain(block=4).reason
+
+
+@each_kind("llama")
+def test_lora_on_the_resident_engine_equals_a_plain_loop(kind):
+    assert_equals_a_plain_loop(*trial_of(kind, momentum=0.5), engine="resident", momentum=0.5)

@@ -1,4 +1,4 @@
-"""What a user would write for the workloads `lenet` and `lora`."""
+"""What a user would write for the workloads `lenet`, `transformer` and `lora`."""
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,20 @@ def next_words(batch: dict) -> tuple[Tensor, Tensor]:
     inputs = [[WORDS, *words[:-1]] + [WORDS] * (LENGTH - len(words)) for words in sentences]
     targets = [words + [IGNORED] * (LENGTH - len(words)) for words in sentences]
     return torch.tensor(inputs), torch.tensor(targets)
+
+
+class Transformer(nn.Module):
+    """A causal language model of three layers."""
+
+    def __init__(self, width: int = 128) -> None:
+        super().__init__()
+        self.words, self.positions = nn.Embedding(WORDS + 1, width), nn.Parameter(torch.zeros(LENGTH, width))
+        self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True), 3)
+        self.output = nn.Linear(width, WORDS + 1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(LENGTH, tokens.device)
+        return self.output(self.layers(self.words(tokens) + self.positions, mask, is_causal=True)).mT
 
 
 def llama_with_lora() -> nn.Module:

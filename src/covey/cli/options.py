@@ -23,7 +23,7 @@ Set = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as client.lr=0.1. Repeatable."),
 ]
 Rounds = Annotated[int | None, typer.Option(help="The total of rounds, in place of the file's.")]
-Engine = Annotated[str | None, typer.Option(metavar="NAME", help="auto, sequential or stacked.")]
+Engine = Annotated[str | None, typer.Option(metavar="NAME", help="auto, sequential, stacked or resident.")]
 Block = Annotated[int | None, typer.Option(help="The most clients in one unit of work.")]
 Workers = Annotated[int | None, typer.Option(help="Worker processes. With 1, clients run in this process.")]
 Threads = Annotated[int | None, typer.Option(help="The total of compute threads.")]

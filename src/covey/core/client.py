@@ -81,15 +81,19 @@ class SGDSettings:
 
     def step(self, parameter: Tensor, gradient: Tensor, velocity: Tensor | None, start: Tensor | None) -> Tensor | None:
         """Updates `parameter` in place with an already clipped gradient, and returns the new velocity."""
+        direction = self.direction(parameter, gradient, velocity, start)
+        parameter.add_(direction, alpha=-self.lr)
+        return direction if self.momentum else None
+
+    def direction(self, parameter: Tensor, gradient: Tensor, velocity: Tensor | None, start: Tensor | None) -> Tensor:
+        """Returns what the step moves against. Under momentum that is the velocity, which is updated in place."""
         if self.proximal and start is not None:
             gradient = gradient.add(parameter - start, alpha=self.proximal)
         if self.weight_decay:
             gradient = gradient.add(parameter, alpha=self.weight_decay)
         if self.momentum:
-            velocity = gradient.clone() if velocity is None else velocity.mul_(self.momentum).add_(gradient)
-            gradient = velocity
-        parameter.add_(gradient, alpha=-self.lr)
-        return velocity
+            return gradient.clone() if velocity is None else velocity.mul_(self.momentum).add_(gradient)
+        return gradient
 
 
 @dataclass(frozen=True)

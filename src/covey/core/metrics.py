@@ -12,7 +12,8 @@ from covey.core.part import Record
 
 @dataclass(slots=True)
 class MetricSums:
-    totals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    totals: dict[str, tuple[Any, float]] = field(default_factory=dict)
+    """Each metric's total and weight. A total may be a tensor, which stays on its device until `means` reads it."""
 
     @classmethod
     def of(cls, means: Mapping[str, float], weight: float) -> "MetricSums":
@@ -28,7 +29,7 @@ class MetricSums:
             self.add(name, total, weight)
 
     def means(self) -> dict[str, float]:
-        return {name: total / weight for name, (total, weight) in self.totals.items()}
+        return {name: float(total) / weight for name, (total, weight) in self.totals.items()}
 
 
 class PooledMetric(Record):

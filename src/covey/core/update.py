@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covey.core.assumptions import holds
 from covey.core.memory import room_for
 from covey.core.metrics import MetricSums
 from covey.core.tree import outline, to_device
@@ -98,7 +99,7 @@ def schema_of(tensors: Mapping[str, Tensor]) -> Schema:
 def is_finite(vector: Tensor, scale: float = 1.0) -> bool:
     """Whether the squared norm of `scale * vector` fits float32. Larger values would overflow a second moment."""
     vector = vector.float()
-    return not vector.numel() or vector.dot(vector).item() * scale**2 <= LARGEST_SQUARE
+    return not vector.numel() or holds(vector.dot(vector).double() * scale**2 <= LARGEST_SQUARE)
 
 
 def as_update(vector: object, like: Tensor, maker: str) -> Tensor:

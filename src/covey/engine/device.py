@@ -3,17 +3,28 @@
 import copy
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from covey.core.tree import map_leaves, to_device
 from covey.core.types import Loss
 
 CPU = torch.device("cpu")
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a CPU tensor to the device without waiting for the work that is queued there."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def total_memory(device: torch.device) -> int:
+    """Returns a GPU's memory. Any other device is treated as a small GPU."""
+    return int(torch.cuda.get_device_properties(device).total_memory) if device.type == "cuda" else 2**31
 
 
 def loss_on_device(loss: Loss, device: torch.device) -> Loss:
@@ -46,7 +57,11 @@ def _to_float32(output: Any) -> Any:
 
 @contextmanager
 def computing_on(device: torch.device) -> Iterator[None]:
-    """Selects the device and its deterministic kernels, since CUDA's fastest ones sum in an arbitrary order."""
+    """Selects the device and its deterministic kernels, since CUDA's fastest ones sum in an arbitrary order.
+
+    Fused attention is deterministic only in torch's strict mode, which refuses the operations that have no such kernel.
+    So unless the user has chosen that mode, attention runs unfused.
+    """
     if device.type != "cuda":
         yield
         return
@@ -56,7 +71,7 @@ def computing_on(device: torch.device) -> Iterator[None]:
     try:
         torch.use_deterministic_algorithms(True, warn_only=warns or not strict)
         cudnn.benchmark = options.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        with torch.cuda.device(device):
+        with torch.cuda.device(device), nullcontext() if strict and not warns else sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
         torch.use_deterministic_algorithms(strict, warn_only=warns)

@@ -157,7 +157,7 @@ class Job:
                 return {"examples": size, "tokens": sum(tokens), "uniform": 1}[self.weighting]
 
             is_plain = not counts_tokens and not attack
-            reader = block_reader if is_plain and block_reader.serves(client, sum(lengths)) else None
+            reader = block_reader if is_plain and block_reader.serves(client, 1) else None
             return ClientTask(client, round, size, key, lengths, batches, weight, state, reader, schedule.shuffle)
 
         return [client_task(client, state) for client, state in states.items()]

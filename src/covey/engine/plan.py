@@ -12,9 +12,11 @@ import torch
 from covey.core import ClientId, Role, Weights
 from covey.core.randomness import forked_globals
 from covey.core.tree import total_bytes
+from covey.engine.device import computing_on
 from covey.engine.discovery import warn_of_missing_gradients
 from covey.engine.job import ClientTask, Job
 from covey.engine.replica import Replica
+from covey.engine.resident.probe import ResidentPlan, plan_resident
 from covey.engine.savings import Savings, find_savings
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.engine import ProbeResult
@@ -23,7 +25,7 @@ from covey.engine.stacked.probe import probe
 from covey.engine.trial import activation_bytes, probe_pair, with_channels_last
 from covey.errors import SettingsError
 
-EngineName: TypeAlias = Literal["auto", "sequential", "stacked"]
+EngineName: TypeAlias = Literal["auto", "sequential", "stacked", "resident"]
 
 _REQUESTED = "it was asked for"
 _MAX_COPIED_VALUES = 100_000
@@ -52,10 +54,11 @@ class EnginePlan:
     min_blocks: int = 1
     """The blocks of a cohort of the expected size. A smaller one gets as many, so that no worker idles."""
     savings: Savings = Savings()  # noqa: RUF009 (it is frozen)
+    resident: ResidentPlan | None = None
 
     @property
     def name(self) -> EngineName:
-        return "stacked" if self.probe_result else "sequential"
+        return "resident" if self.resident else "stacked" if self.probe_result else "sequential"
 
     def blocks(self, cohort: Sequence[ClientId], sizes: Sequence[int]) -> list[list[ClientId]]:
         """Splits the cohort, largest first. A block ends at `block` clients, or at its share of the examples."""
@@ -98,6 +101,21 @@ def plan_engine(
     savings = savings if plan.channels_last == bool(channels_last) else Savings()
     block = block or _default_block(job, weights, cohort, plan.probe_result)
     return replace(plan, savings=savings, block=block, min_blocks=math.ceil(cohort / block) if job.privacy else 1)
+
+
+def plan_for_device(job: Job, weights: Weights, cohort: int, block: int | None, device: torch.device) -> EnginePlan:
+    """Plans the resident engine, whose checks run on the device. Its blocks have as many clients as fit a step."""
+    try:
+        with computing_on(device), forked_globals(job.key.fold("probe")), torch.enable_grad():
+            resident = plan_resident(job, weights, device)
+    except Unstackable as obstacle:
+        raise SettingsError(f"The resident engine cannot run this: {obstacle}. Use engine 'auto'.") from None
+    # A private cohort varies in size, and should seldom need one more block.
+    largest = min(len(job.population.client_ids), cohort + 3 * math.isqrt(cohort) * bool(job.privacy))
+    block = block or math.ceil(largest / math.ceil(largest / resident.capacity(device)))
+    widths = f"batches {'padded to' if resident.is_masked else 'of'} {' or '.join(map(str, resident.widths))}"
+    data = "the data stays on the device" if resident.table_bytes else "the host reads each batch"
+    return EnginePlan(block, f"{_REQUESTED}; {widths}; {data}", resident=resident)
 
 
 def _plan_stacking(

@@ -1,7 +1,7 @@
 """One module that is reused for client after client."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -191,13 +191,13 @@ class AttributeSnapshot:
         for tensor, saved in self._tensors:
             tensor.copy_(saved)
 
-    def changed(self) -> str | None:
+    def changed(self, ignored: Collection[str] = ()) -> str | None:
         """Returns the name of an attribute that differs from the snapshot, if any."""
         for prefix, container, saved in self._containers:
             if not container and not saved:  # most are torch's tables of hooks
                 continue
             if isinstance(container, dict):
-                for name in container.keys() | saved.keys():
+                for name in (container.keys() | saved.keys()).difference(ignored):
                     if name not in container or name not in saved or container[name] is not saved[name]:
                         return f"{prefix}{name}"
             elif sorted(map(id, container)) != sorted(map(id, saved)):

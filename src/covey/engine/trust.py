@@ -30,7 +30,7 @@ class TrustedData:
             job, population=data, merge=False, channel=Channel(job.model_spec.layout, {}), attackers=frozenset()
         )
         self._clients = job.population
-        self._plan, self._device = replace(plan, probe_result=None), torch.device(device)
+        self._plan, self._device = replace(plan, probe_result=None, resident=None), torch.device(device)
 
     def schedule(self) -> Schedule:
         """Returns the median client's number of steps, so that the server's update has a similar norm."""

@@ -19,6 +19,7 @@ from covey.engine.evaluation import EvaluationBlock, evaluate
 from covey.engine.job import Job
 from covey.engine.plan import EnginePlan
 from covey.engine.replica import Replica
+from covey.engine.resident.engine import Resident
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.engine import Stacked
 from covey.engine.tables import Span, WithoutZeroRows, table_spans
@@ -60,6 +61,8 @@ class BlockResult:
     """The clients that did not respond in time."""
     tables: Sequence[Span] = ()
     """The embedding tables in the updates. Only the rows that were touched travel to another process."""
+    uncaptured: dict[ClientId, str] = field(default_factory=dict)
+    """The clients with a step that could not be replayed as a CUDA graph, each with the reason."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         updates = [
@@ -68,7 +71,7 @@ class BlockResult:
             else update
             for update in self.updates
         ]
-        return BlockResult, (updates, self.states, self.unstacked, self.seconds, self.missed)
+        return BlockResult, (updates, self.states, self.unstacked, self.seconds, self.missed, (), self.uncaptured)
 
 
 class Worker:
@@ -88,6 +91,8 @@ class Worker:
             self._objective = job.objective(self._device)
             self._replica = Replica(job.model_spec, self._device, plan.channels_last, plan.autocast)
             plan.savings.apply_for_good(self._replica)
+            reference = Sequential(self._replica, self._objective, job.rule.in_round(1))
+            self._resident = plan.resident and Resident(job, plan.resident, plan.block, reference)
         is_encoded = isinstance(job.channel, CodecChannel)
         self._tables = [] if is_encoded else table_spans(self._replica.module, job.model_spec.layout)
         self._skips_errors = skips_errors
@@ -107,8 +112,11 @@ class Worker:
         sequential = Sequential(self._replica, self._objective, rule, self._skips_errors, rule_state)
         upload = Upload(job, block.round, block.clients, weights.trained, aggregator_state)
         with stage("data"):
-            tasks = job.client_tasks(block.clients, block.round, self._objective, block.schedule)
-        if plan.probe_result:
+            objective = self._resident.host_objective if self._resident else self._objective
+            tasks = job.client_tasks(block.clients, block.round, objective, block.schedule)
+        if self._resident:
+            result.unstacked, result.uncaptured = self._resident.train(sequential, tasks, weights, upload.add)
+        elif plan.probe_result:
             stacked = Stacked(sequential, plan.probe_result, job.needs, plan.must_stack, bool(job.privacy))
             result.unstacked = stacked.train(tasks, weights, upload.add)
         else:

@@ -23,7 +23,7 @@ class _Adaptive(ServerOptimizer):
     def _accumulated(self, v: Tensor, squares: Tensor) -> Tensor:
         """Returns the next v. It may overwrite `squares`."""
 
-    def _correction(self, steps: int) -> float:
+    def _correction(self, steps: Tensor) -> float:
         return 1.0
 
     def init(self, parameters: Tensor) -> State:
@@ -33,7 +33,7 @@ class _Adaptive(ServerOptimizer):
     def step(self, gradient: Tensor, state: State, context: ServerContext) -> tuple[Tensor, State]:
         m, v = state["m"].lerp(gradient, 1 - self.beta1), self._accumulated(state["v"], gradient.square())
         steps = state["steps"] + 1  # not the round, which a skipped one advances too
-        rate = self.rate(context.round) * self._correction(int(steps))
+        rate = self.rate(context.round) * self._correction(steps)
         return context.parameters.addcdiv(m, v.sqrt().add_(self.tau), value=-rate), {"m": m, "v": v, "steps": steps}
 
 
@@ -63,8 +63,10 @@ class Adam(_Adaptive):
     def _accumulated(self, v: Tensor, squares: Tensor) -> Tensor:
         return v.lerp(squares, 1 - self.beta2)
 
-    def _correction(self, steps: int) -> float:
-        return math.sqrt(1 - self.beta2**steps) / (1 - self.beta1**steps) if self.bias_correction else 1.0
+    def _correction(self, steps: Tensor) -> float:
+        if not self.bias_correction:  # reading the count would wait for the device
+            return 1.0
+        return math.sqrt(1 - self.beta2 ** int(steps)) / (1 - self.beta1 ** int(steps))
 
 
 class Yogi(Adam):

@@ -1,28 +1,35 @@
 """Gaussian noise from a cryptographic stream."""
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from covey.core import Key
+from covey.privacy import chacha
 
-_CHUNK = 2**16
+_CHUNK, _DEVICE_CHUNK = 2**16, 2**23
 _TAIL = 2.0**-12
 
 
-def standard_normal(size: int, key: Key) -> Tensor:
-    """Returns standard normal noise in float64, by the inverse CDF."""
-    noise = torch.empty(size, dtype=torch.float64)
-    for index, chunk in enumerate(noise.split(_CHUNK)):
-        centered = 2 * key.fold(index).uniforms(len(chunk)) - 1
-        torch.special.ndtri(torch.from_numpy(_refined(np.abs(centered), key.fold(index, "tail")) / 2), out=chunk)
-        chunk.copysign_(torch.from_numpy(centered))
+def standard_normal(size: int, key: Key, device: torch.device | None = None) -> Tensor:
+    """Returns standard normal noise in float64, by the inverse CDF: of SHAKE-256, or of ChaCha20 on a `device`."""
+    noise = torch.empty(size, dtype=torch.float64, device=device)
+    for index, chunk in enumerate(noise.split(_DEVICE_CHUNK if device else _CHUNK)):
+        if device:
+            uniforms, tail_key = (
+                chacha.uniforms(key.fold("chacha", index), len(chunk), device),
+                key.fold("chacha", index, "tail"),
+            )
+        else:
+            uniforms, tail_key = torch.from_numpy(key.fold(index).uniforms(len(chunk))), key.fold(index, "tail")
+        centered = 2 * uniforms - 1
+        torch.special.ndtri(_refined(centered.abs(), tail_key) / 2, out=chunk)
+        chunk.copysign_(centered)
     return noise
 
 
-def _refined(uniforms: NDArray[np.float64], key: Key) -> NDArray[np.float64]:
+def _refined(uniforms: Tensor, key: Key) -> Tensor:
     """Redraws the smallest values on a finer grid. With a bounded tail, some outputs would prove participation."""
-    if count := int((small := uniforms < _TAIL).sum()):
-        uniforms[small] = _TAIL * _refined(key.uniforms(count), key.fold("finer"))
+    if len(small := (uniforms < _TAIL).nonzero()[:, 0]):
+        finer = _refined(torch.from_numpy(key.uniforms(len(small))), key.fold("finer"))
+        uniforms[small] = _TAIL * finer.to(uniforms.device)
     return uniforms

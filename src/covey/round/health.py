@@ -98,6 +98,8 @@ class HealthCheck:
             self._warn_limited(
                 round, reason, f"Some clients were trained one by one, which is slower: {reason}.", times=1
             )
+        for reason in sorted(set(screening.uncaptured.values())):
+            self._warn_limited(round, reason, f"A step runs without a CUDA graph, which is slower: {reason}.", times=1)
         for error in screening.errors:
             self._warn_limited(round, "failed", f"skipped a client. {error}")
         if screening.missed:

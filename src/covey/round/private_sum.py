@@ -43,6 +43,8 @@ class PrivateSum(Aggregator):
     channel: InstanceOf[Channel]
     budget: InstanceOf[PrivacyBudget] | None = None
     """It is set once the run has opened its ledger."""
+    is_resident: bool = False
+    """Whether the noise is drawn on the sum's device."""
 
     @property
     def client_half(self) -> ClientHalf:
@@ -64,7 +66,7 @@ class PrivateSum(Aggregator):
 
     def begin(self, state: State, context: ServerContext) -> Accumulator:
         assert self.budget
-        return _NoisedSum(self.budget, self.channel, state, context)
+        return _NoisedSum(self.budget, self.channel, state, context, self.is_resident)
 
     def preview(self, matrix: Matrix, weights: Sequence[float], state: State, context: ServerContext) -> Tensor:
         """An attacker's trial must spend no privacy."""
@@ -72,9 +74,12 @@ class PrivateSum(Aggregator):
 
 
 class _NoisedSum(Accumulator):
-    def __init__(self, budget: PrivacyBudget, channel: Channel, state: State, context: ServerContext) -> None:
+    def __init__(
+        self, budget: PrivacyBudget, channel: Channel, state: State, context: ServerContext, is_resident: bool
+    ) -> None:
         self._budget, self._privacy, self._channel = budget, budget.privacy, channel
         self._state, self._context = state, context
+        self._noise_device = context.parameters.device if is_resident else None
         like = channel.like_decoded(context.parameters)
         schema = {DELTA: (len(like), like.dtype), BUFFERS: (0, torch.float64), **self._privacy.extras}
         self._total = Sum({name: like.new_zeros(length, dtype=dtype) for name, (length, dtype) in schema.items()})
@@ -89,7 +94,8 @@ class _NoisedSum(Accumulator):
         key = budget.noise_key(self._total, deviations, round)
         for name in tensors.keys() - {BUFFERS}:
             exact = tensors[name]
-            noise = standard_normal(len(parameters if name == DELTA else exact), key.fold(name)).mul_(deviations[name])
+            size = len(parameters if name == DELTA else exact)
+            noise = standard_normal(size, key.fold(name), self._noise_device).mul_(deviations[name])
             if name == DELTA and not self._channel.in_model_space:
                 noise = self._channel.embed(noise.to(parameters), round)
             tensors[name] = (exact + noise.to(exact.device)).to(exact.dtype)

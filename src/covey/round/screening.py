@@ -29,12 +29,14 @@ class Screening:
         self.errors: list[str] = []
         self.missed: list[ClientId] = []
         self.unstacked: dict[ClientId, str] = {}
+        self.uncaptured: dict[ClientId, str] = {}
         self.worker_seconds: dict[str, float] = defaultdict(float)
         self._metrics, self._bytes = MetricSums(), 0
 
     def receive(self, block: BlockResult) -> Iterator[Update]:
         """Stages the new states of a block's clients, and decodes its updates."""
         self.unstacked |= block.unstacked
+        self.uncaptured |= block.uncaptured
         self.missed += block.missed
         for name, seconds in block.seconds.items():
             self.worker_seconds[name] += seconds
@@ -88,6 +90,8 @@ class Screening:
             metrics["missed"] = in_order(self.missed)
         if self.unstacked:
             metrics["unstacked"] = len(self.unstacked)
+        if self.uncaptured:
+            metrics["uncaptured"] = len(self.uncaptured)
         if self.skipped:
             metrics["skipped"] = self.skipped
         elif shares is not None:

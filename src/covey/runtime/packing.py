@@ -52,6 +52,7 @@ class WorkerSetup:
     matmul_precision: str | None
     precisions: list[str]
     uses_onednn: bool
+    determinism: int
 
     @classmethod
     def packed(cls, setup: Setup) -> Packed:
@@ -60,7 +61,7 @@ class WorkerSetup:
             matmul_precision = torch.get_float32_matmul_precision()
         settings = torch.get_default_dtype(), matmul_precision, precisions, bool(torch.backends.mkldnn.enabled)
         try:
-            return pack(cls(setup, *settings), keeps_devices=True)
+            return pack(cls(setup, *settings, torch.get_deterministic_debug_mode()), keeps_devices=True)
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise SettingsError(
                 f"The experiment cannot be sent to worker processes: {error}. "
@@ -75,6 +76,7 @@ class WorkerSetup:
             if backend.fp32_precision != precision:
                 backend.fp32_precision = precision
         torch.backends.mkldnn.enabled = self.uses_onednn  # type: ignore[assignment]
+        torch.set_deterministic_debug_mode(self.determinism)
         return self.setup(device=device)
 
 

@@ -35,6 +35,8 @@ def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohor
         each = plan.probe_result.client_bytes(layout, lengths, job.rule.client_vectors)
         at_once = min(block, max(1, STACK_BYTES // each))
         activations = at_once * (each + activations // 2)
+    if plan.resident:
+        activations, at_once = plan.block * plan.resident.client_bytes + plan.resident.table_bytes, block
     rows_held = min(at_once * min(largest, data._grain().window), largest + at_once * float(data.sizes.mean()))
     is_site = isinstance(data, Sites) and not job.is_elsewhere
     pickled, buffers = (0, 0) if isinstance(data, Sites) else _sent(job)

@@ -16,7 +16,7 @@ from covey.data.recipes import recipe_of
 from covey.engine.blame import needing_memory
 from covey.engine.evaluation import Evaluation, shards, summarize
 from covey.engine.job import Job
-from covey.engine.plan import EngineName, EnginePlan, plan_engine
+from covey.engine.plan import EngineName, EnginePlan, plan_engine, plan_for_device
 from covey.engine.worker import Broadcast
 from covey.errors import SettingsError
 from covey.models.sized import Sized
@@ -137,13 +137,17 @@ class Prepared:
         """Chooses the engine and the workers. A run that is resumed passes the choices that it has `recorded`."""
         options = asked.keeping(recorded) if recorded else asked
         resources, machine, killable = options.resources, Machine.detect(), bool(options.faults.timeout)
-        on_cpu = choose_devices(resources, machine) == ("cpu",)
-        with (
-            limited_threads(resources.threads_per_worker or 1),
-            needing_memory("trying the engines", torch.device("cpu")),
-        ):
-            engine = EnginePlan(block=1, reason="the sites train")
-            if not self.job.is_elsewhere:
+        devices = choose_devices(resources, machine)
+        device = torch.device(devices[0] if options.engine == "resident" and not resources.ray else "cpu")
+        if options.engine == "resident" and resources.autocast:
+            raise SettingsError("The resident engine has no autocast. Leave that off, or use engine 'auto'.")
+        with limited_threads(resources.threads_per_worker or 1), needing_memory("trying the engines", device):
+            if self.job.is_elsewhere:
+                engine = EnginePlan(block=1, reason="the sites train")
+            elif options.engine == "resident":
+                engine = plan_for_device(self.job, self.weights, self.cohort, options.block, device)
+            else:
+                on_cpu = devices == ("cpu",)
                 engine = plan_engine(self.job, self.weights, self.cohort, options.engine, options.block, on_cpu)
             engine = replace(engine, autocast=bool(resources.autocast), must_stack=asked.engine == "stacked")
             release_freed()  # what the probe took

@@ -6,11 +6,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from types import TracebackType
 from typing import Any, Self
 
 from covey.core import ClientId, State
+from covey.core.assumptions import optimistically
+from covey.core.channel import CodecChannel
 from covey.core.part import describe
 from covey.core.rows import SpillBudget
 from covey.core.server import Population
@@ -21,7 +24,7 @@ from covey.engine.worker import Broadcast
 from covey.errors import SettingsError, StorageError
 from covey.round.communication import communication_cost
 from covey.round.health import HealthCheck
-from covey.round.round import RoundSetup, run_round
+from covey.round.round import RoundResult, RoundSetup, run_round
 from covey.runs.checkpoints import ServerState
 from covey.runs.profile import Profile
 from covey.runs.run import Run
@@ -128,7 +131,7 @@ class Trainer:
         while not is_last:
             began = time.perf_counter()
             with self._monitoring_round():
-                state, metrics, screening = run_round(self._setup, self._state)
+                state, metrics, screening = self._run_round()
             self._health.review(screening, metrics)
             self._profile.add_round(screening.worker_seconds, executor.workers)
             seconds = round(time.perf_counter() - began, 6)
@@ -168,6 +171,12 @@ class Trainer:
     def state_of(self, client: ClientId) -> State | None:
         return self._storage.client_states.get(client)
 
+    def _run_round(self) -> RoundResult:
+        """A resident round that only adds up its updates has no side effect, so its checks can wait until its end."""
+        job, work = self._prepared.job, partial(run_round, self._setup, self._state)
+        has_effects = job.attack or job.rule.client_vectors or isinstance(job.channel, CodecChannel)
+        return optimistically(work) if self._setup.plan.resident and job.needs == "mean" and not has_effects else work()
+
     def _log(self, round: int, values: Mapping[str, Any]) -> None:
         if not self._is_open or round != self._state.round or not round:
             raise SettingsError("run.log adds to the round that has just ended. Call it in a callback, or in iterate.")
@@ -177,7 +186,9 @@ class Trainer:
     def _round_setup(self, start: Start) -> RoundSetup:
         job, server, sampling_key = self._prepared.job, self._prepared.server, self._prepared.job.key
         if start.budget:
-            server = replace(server, aggregator=server.aggregator.replace(budget=start.budget))
+            server = replace(
+                server, aggregator=server.aggregator.replace(budget=start.budget, is_resident=bool(start.plan.resident))
+            )
             sampling_key = start.budget.secret.fold(job.key.value)
         population = Population(job.population.client_ids, server.sampler, job.key, sampling_key)
         trusted = self._prepared.trusted

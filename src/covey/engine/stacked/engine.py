@@ -127,16 +127,17 @@ class Stacked:
             stacked, _ = train_stack(context, weights, group, factored)
             updates, states = concluded(context, group, stacked, merges=self.needs == "mean")
         with stage("encoding"):
-            if not self._is_finite(updates):
+            if not are_finite(updates, self.needs):
                 raise Unstackable("the stacked result was not finite")
         return updates, states
 
-    def _is_finite(self, updates: Updates) -> bool:
-        if self.needs == "norms":
-            return all(norm**2 <= LARGEST_SQUARE for norm in updates.norms())
-        # The sum is checked, and not the mean, which can dilute one client's huge values into acceptable ones.
-        results = updates.merged() if self.needs == "mean" else updates.rows()
-        return all(is_finite(tensor, update.weight) for update in results for tensor in update.tensors.values())
+
+def are_finite(updates: Updates, needs: Needs) -> bool:
+    if needs == "norms":
+        return all(norm**2 <= LARGEST_SQUARE for norm in updates.norms())
+    # The sum is checked, and not the mean, which can dilute one client's huge values into acceptable ones.
+    results = updates.merged() if needs == "mean" else updates.rows()
+    return all(is_finite(tensor, update.weight) for update in results for tensor in update.tensors.values())
 
 
 def stack_context(reference: Sequential, calls: CallPlan, is_joint: bool) -> StackContext:

@@ -34,7 +34,8 @@ def steps(tasks: Sequence[ClientTask], draws: Draws | None = None, *, padded: bo
     """Yields each step's batch. `tasks` are sorted by most steps first, so the active clients are always a prefix."""
     lengths = np.array(list(zip_longest(*(task.lengths for task in tasks), fillvalue=0)))
     widths = (lengths > 0) * lengths.max(1, keepdims=True) if padded else lengths
-    read = _gathered if all(task.reader for task in tasks) else partial(_joined, draws=draws)
+    are_plain = all(task.reader and task.reader.serves(task.client, sum(task.lengths)) for task in tasks)
+    read = _gathered if are_plain else partial(_joined, draws=draws)
     shapes = zip(widths.tolist(), lengths.tolist(), np.count_nonzero(lengths, 1).tolist(), strict=True)
     for batch, (step_widths, step_lengths, active) in zip(read(tasks, widths, lengths), shapes, strict=True):
         yield Step(batch[0], batch[1], step_widths[:active], step_lengths[:active])

@@ -38,7 +38,7 @@ _KEY = Key(0).fold("probe")
 def probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTask], job: Job) -> ProbeResult:
     """Trains two clients both ways, or raises `Unstackable` with the reason. Reseeds the global generators."""
     check_supported(reference)
-    weights = _perturbed(weights, reference.replica.layout)
+    weights = perturbed(weights, reference.replica.layout)
     pair = [replace(task, key=_KEY.fold(index)) for index, task in enumerate(pair)]
     try:
         with warnings.catch_warnings(action="ignore"), torch_kernels_only():
@@ -193,7 +193,7 @@ def check_supported(reference: Sequential) -> None:
         raise Unstackable("two of its parameters share memory without being one parameter")
 
 
-def _perturbed(weights: Weights, layout: Layout) -> Weights:
+def perturbed(weights: Weights, layout: Layout) -> Weights:
     """Adds noise to the weights, since a gate that is initialized to zero would hide a whole branch."""
     trained, generator = weights.trained.clone(), _KEY.generator()
     for view in layout.split(Role.TRAINED, trained):

@@ -49,6 +49,17 @@ class StackContext:
     def state_of(self, task: ClientTask) -> State:
         return to_device(unpack_state((task.state or {}).get("rule", {})), self.replica.device)  # type: ignore[no-any-return]
 
+    def corrections(self, tasks: Sequence[ClientTask], weights: Weights) -> list[Tensor] | list[None]:
+        """Returns each trained tensor's part of the clients' corrections."""
+        slots = self.replica.layout[Role.TRAINED]
+        if not (correction := self.sgd_settings.correction):
+            return [None] * len(slots)
+        matrix = weights.trained.new_empty(len(tasks), len(weights.trained))
+        for task, row in zip(tasks, matrix, strict=True):
+            correction.write(self.state_of(task), self.broadcast, row)
+        parts = matrix.split_with_sizes([slot.size for slot in slots], 1)
+        return [part.view(len(matrix), *slot.shape) for slot, part in zip(slots, parts, strict=True)]
+
 
 class Stack:
     """Trains several clients at once. Each trained tensor is either factored or has a copy per client.
@@ -66,7 +77,7 @@ class Stack:
         self._start = dict(zip(layout[Role.TRAINED], layout.split(Role.TRAINED, weights.trained), strict=True))
         self._factored: dict[Slot, Factored] = {}
         self._copies: dict[Slot, Copies] = {}
-        for (slot, start), correction in zip(self._start.items(), self._corrections(weights), strict=True):
+        for (slot, start), correction in zip(self._start.items(), context.corrections(tasks, weights), strict=True):
             if slot in factored:
                 self._factored[slot] = Factored(start, clients, len(tasks[0].lengths), sgd, correction)
             else:
@@ -105,17 +116,9 @@ class Stack:
         if self._context.is_joint and (replica.unsent_changes(thorough=False) or self._has_changed_buffers()):
             raise Unstackable("its forward pass changes the model")
         tensors = {slot: self._factored.get(slot) or self._copies[slot] for slot in self._start}
-        return StackedUpdates(replica, self._tasks, tensors, list(self._buffers.values()), self._loss_sums)
-
-    def _corrections(self, weights: Weights) -> list[Tensor] | list[None]:
-        """Returns each trained tensor's part of the clients' corrections."""
-        if not (correction := self._sgd.correction):
-            return [None] * len(self._start)
-        matrix = weights.trained.new_empty(len(self._tasks), len(weights.trained))
-        for task, row in zip(self._tasks, matrix, strict=True):
-            correction.write(self._context.state_of(task), self._context.broadcast, row)
-        parts = matrix.split_with_sizes([slot.size for slot in self._start], 1)
-        return [part.view(len(matrix), *slot.shape) for slot, part in zip(self._start, parts, strict=True)]
+        return StackedUpdates(
+            replica, self._tasks, tensors, list(self._buffers.values()), torch.from_numpy(self._loss_sums)
+        )
 
     def _has_changed_buffers(self) -> bool:
         return not all(self._replica.current(slot).equal(stacked[0]) for slot, stacked in self._buffers.items())

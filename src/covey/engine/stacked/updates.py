@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from covey.core import BUFFERS, DELTA, Role, Slot, Update, Updates
 from covey.core.layout import as_real
+from covey.core.metrics import MetricSums
 from covey.engine.job import ClientTask
 from covey.engine.replica import Replica
 from covey.engine.stacked.copies import Copies
@@ -24,7 +24,7 @@ class StackedUpdates(Updates):
         tasks: Sequence[ClientTask],
         tensors: Mapping[Slot, Factored | Copies],
         buffers: Sequence[Tensor],
-        loss_sums: NDArray[np.float64],
+        loss_sums: Tensor,
     ) -> None:
         self._replica, self._tasks, self._tensors, self._buffers = replica, tasks, tensors, buffers
         self._loss_sums = loss_sums
@@ -65,8 +65,8 @@ class StackedUpdates(Updates):
 
     def _weighted_mean(self) -> Update:
         replica, weights = self._replica, np.array([task.weight() for task in self._tasks], np.float64)
-        shares = torch.from_numpy(weights / weights.sum()).to(replica.device)
-        scaled = (shares * shares.new_tensor(self._factors)).to(replica.layout.dtype(Role.TRAINED))
+        shares, scaled = self._sent(torch.from_numpy(weights / weights.sum() * [[1] * len(weights), self._factors]))
+        scaled = scaled.to(replica.layout.dtype(Role.TRAINED))
         tensors = {
             DELTA: replica.flatten(Role.TRAINED, (each.weighted_delta(scaled) for each in self._tensors.values()))
         }
@@ -78,5 +78,11 @@ class StackedUpdates(Updates):
 
     def _update(self, clients: slice, tensors: Mapping[str, Tensor], buffers: Iterable[Tensor]) -> Update:
         tasks, tensors = self._tasks[clients], {**tensors, BUFFERS: self._replica.flatten(Role.AVERAGED, buffers)}
-        weight, metrics = sum(task.weight() for task in tasks), mean_loss(self._loss_sums[:, clients], tasks)
-        return Update(tuple(task.client for task in tasks), float(weight), tensors, metrics)
+        weight = sum(task.weight() for task in tasks)
+        return Update(tuple(task.client for task in tasks), float(weight), tensors, self._mean_loss(clients))
+
+    def _mean_loss(self, clients: slice) -> MetricSums:
+        return mean_loss(self._loss_sums.numpy()[:, clients], self._tasks[clients])
+
+    def _sent(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._replica.device)

@@ -1,0 +1,98 @@
+"""Sends a stack's batches to the device without waiting for it, as mere row numbers if the data is there."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, repeat, zip_longest
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core import Key
+from covey.core.memory import is_out_of_memory
+from covey.core.stopwatch import stage
+from covey.core.tree import tensors_of
+from covey.data import FederatedData
+from covey.engine.device import CPU, sent
+from covey.engine.job import ClientTask
+from covey.engine.objective import Objective
+from covey.engine.stacked.draws import Draws
+from covey.engine.stacked.feed import steps
+
+_CHUNK_BYTES = 2**26
+_SEED_STRIDE = 0x2545F4914F6CDD1D
+"""Between a client's steps. It is odd, and unrelated to the stride between the words of one seed."""
+
+
+class FixedStep(NamedTuple):
+    """One step of the leading clients of a stack. Any of them that has no batch left has a length of zero."""
+
+    table: Sequence[Tensor]
+    """The tensors of a batch, whose rows are picked by `rows`."""
+    rows: Tensor
+    """Of shape (clients, width). Padding repeats a real row."""
+    lengths_and_seeds: Tensor
+
+
+def resident_table(
+    data: FederatedData, objective: Objective, row: Sequence[Tensor], device: torch.device
+) -> list[Tensor] | None:
+    """Returns all the data's rows on the device, given the tensors of one, or None if they differ in shape."""
+    total = int(data._ends[-1])
+    table = [torch.empty(total, *column.shape[1:], dtype=column.dtype, device=device) for column in row]
+    chunk = max(1, _CHUNK_BYTES // sum(column.nbytes for column in row))
+    for start in range(0, total, chunk):
+        try:
+            batch = tensors_of(objective.prepare(data._take(np.arange(start, min(start + chunk, total)), Key(0))))
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            return None
+        if row_types(batch) != row_types(row):
+            return None
+        for column, rows in zip(table, batch, strict=True):
+            column[start : start + chunk] = rows
+    return table
+
+
+def row_types(batch: Sequence[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(column.shape[1:], column.dtype) for column in batch]
+
+
+def stack_sizes(capacity: int) -> list[int]:
+    """Returns the numbers of clients that a step may have, in rising order: the capacity, halved again and again."""
+    return sorted({-(-capacity >> halvings) for halvings in range(capacity.bit_length() + 1)})
+
+
+def fixed_steps(
+    tasks: Sequence[ClientTask], capacity: int, width: int | None, table: Sequence[Tensor] | None, device: torch.device
+) -> Iterator[FixedStep]:
+    """Yields each step of `tasks`, which are sorted by most steps first, with batches padded to `width`, if given.
+
+    Without a resident `table`, the host reads a step's batches while the device is still busy with the one before.
+    """
+    with stage("data"):
+        real = np.array(list(zip_longest(*(task.lengths for task in tasks), fillvalue=0)))
+        sizes, longest = np.array(stack_sizes(capacity)), real.max(1)
+        clients = sizes[sizes.searchsorted(np.count_nonzero(real, 1))]
+        step, place = np.nonzero(np.arange(clients[0]) < clients[:, None])
+        client = place * (place < len(tasks))
+        lengths, offsets = real[step, client] * (client == place), np.arange(width or longest.max())
+        offsets = offsets * (offsets < lengths[:, None])
+        tables: Iterator[Sequence[Tensor]]
+        if table and all(task.reader for task in tasks):
+            starts = real.T.cumsum().reshape(real.T.shape).T - real
+            firsts = np.where(lengths, starts[step, client], starts[0, client])
+            rows, tables = np.concatenate([task.rows() for task in tasks])[firsts[:, None] + offsets], repeat(table)
+        else:
+            rows, tables = (place * longest[step] * (lengths > 0))[:, None] + offsets, _streamed(tasks, device)
+        seeds = np.array([task.key.value % 2**63 for task in tasks])[client] + step * _SEED_STRIDE
+        numbers = sent(torch.from_numpy(np.column_stack([lengths, seeds, rows])), device)
+    for (start, end), length in zip(pairwise([0, *clients.cumsum().tolist()]), longest.tolist(), strict=True):
+        yield FixedStep(next(tables), numbers[start:end, 2 : 2 + (width or length)], numbers[start:end, :2])
+
+
+def _streamed(tasks: Sequence[ClientTask], device: torch.device) -> Iterator[Sequence[Tensor]]:
+    draws = Draws([task.key.fold("globals") for task in tasks], CPU, outside_model=True)
+    for step in steps(tasks, draws, padded=True):
+        yield [sent(tensor, device) for tensor in tensors_of((step.inputs, step.targets))]
