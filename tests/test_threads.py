@@ -47,11 +47,13 @@ def test_the_budget_covers_every_pool_and_the_callers_settings_come_back():
 
 
 FLAT = """if True:
-    import gc, json, psutil, covey, support
+    import gc, json, pathlib, time, psutil, covey, support
 
     def state():
+        time.sleep(0.2)  # the system lists a thread for a moment after it was joined
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        threads = sorted(thread.id for own in processes for thread in own.threads())
+        threads = sorted(f"{own.pid} {comm.parent.name} {comm.read_text()}" for own in processes
+                         for comm in pathlib.Path(f"/proc/{own.pid}/task").glob("*/comm"))
         return threads, sum(own.num_fds() for own in processes), sum(own.memory_info().rss for own in processes) / 1e6
 
     trial = support.experiment(test=support.make_clients([50]), local="2.bias")
