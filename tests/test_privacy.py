@@ -8,7 +8,7 @@ import pytest
 import torch
 import zoo
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scipy import optimize, stats
 from support import ROOT, bits, experiment, make_clients, normed, run
@@ -98,10 +98,11 @@ def test_a_budget_that_pays_for_no_round_is_refused():
         run(private(privacy=NOISY.replace(epsilon=0.1)))
 
 
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.binary(min_size=32, max_size=32), st.integers(1, 9))
-def test_the_key_stream_is_that_of_another_librarys_chacha20(secret, blocks):
+def test_the_key_stream_is_that_of_another_librarys_chacha20(device, secret, blocks):
     expected = Cipher(algorithms.ChaCha20(secret, bytes(16)), None).encryptor().update(bytes(64 * blocks))
-    assert chacha.key_stream(secret, blocks, torch.device("cpu")).numpy().tobytes() == expected
+    assert chacha.key_stream(secret, blocks, torch.device(device)).cpu().numpy().tobytes() == expected
 
 
 @pytest.mark.parametrize("device", [None, torch.device("cpu")], ids=["shake", "chacha"])
@@ -391,6 +392,18 @@ def test_a_faulty_client_does_not_decide_the_memory_layout_that_dropout_follows(
 
     newcomer = torch.full((9, 3, 4, 4), math.nan), torch.zeros(9, dtype=torch.long)
     assert moved_by(newcomer, make_clients([4] * 6, (3, 4, 4)), 0.01, "sequential", model=model) < 1e-3
+
+
+def test_a_larger_client_does_not_decide_the_resident_shapes_that_dropout_follows():
+    clients, rule = make_clients([3] * 30), client.LocalSGD(lr=0.1, batch_size=8)
+    assert moved_by(make_clients([8])[0], clients, 0.01, "resident", 31, model=Noisy, client=rule) < 1.001
+
+
+def test_nor_does_it_decide_their_types():
+    clients = {at: (x.abs().long().clamp(max=2), y) for at, (x, y) in make_clients([4, 4, 9], (5,)).items()}
+    clients[2] = clients[2][0].int(), clients[2][1]
+    with pytest.raises(covey.SettingsError, match="differ in their types"):
+        private(model=zoo.Tokens, data=clients).explain(engine="resident")
 
 
 @pytest.mark.parametrize("owner", ["model", "loss"])

@@ -18,8 +18,8 @@ CPU = torch.device("cpu")
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copies a CPU tensor to the device without waiting for the work that is queued there."""
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    """Copies a tensor to the device without waiting for the work that is queued there."""
+    return (tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor).to(device, non_blocking=True)
 
 
 def total_memory(device: torch.device) -> int:

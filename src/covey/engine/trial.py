@@ -53,7 +53,9 @@ def probe_pair(job: Job, objective: Objective) -> list[ClientTask]:
         return ClientTask(client, 0, size, job.key, lengths, lambda: cloned(batches), lambda: size)
 
     large_enough = [client for client in candidates if data.size(client) >= batch_size]
-    return [first_readable(partial(make_task, turn), [*large_enough[turn:], large_enough[0]]) for turn in (0, 1)]
+    first = first_readable(partial(make_task, 0), large_enough)
+    later = large_enough[large_enough.index(first.client) + 1 :]
+    return [first, first_readable(partial(make_task, 1), [*later, first.client])]
 
 
 def largest_clients(data: FederatedData) -> list[ClientId]:

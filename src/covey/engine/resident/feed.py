@@ -44,7 +44,7 @@ def resident_table(
     for start in range(0, total, chunk):
         try:
             batch = tensors_of(objective.prepare(data._take(np.arange(start, min(start + chunk, total)), Key(0))))
-        except RuntimeError as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise
             return None

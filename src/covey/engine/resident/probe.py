@@ -17,6 +17,7 @@ from covey.engine.device import total_memory
 from covey.engine.job import ClientTask, Job
 from covey.engine.replica import Replica
 from covey.engine.resident.draws import FromUniforms
+from covey.engine.resident.feed import row_types
 from covey.engine.resident.gradient import StepResult, client_step
 from covey.engine.resident.program import Program, plain_kernels, trace
 from covey.engine.sequential import Sequential
@@ -69,14 +70,19 @@ def plan_resident(job: Job, weights: Weights, device: torch.device) -> ResidentP
     pair, data, schedule = probe_pair(job, reference.objective), job.population, job.rule.schedule
     batches = [next(iter(task.batches())) for task in pair]
     require_one_shape(batches)
+    if row_types(tensors_of(batches[0])) != row_types(tensors_of(batches[1])):
+        raise Unstackable("its clients' batches differ in their types")
     row = map_tensors(lambda tensor: torch.zeros(1, *tensor.shape[1:], dtype=tensor.dtype), batches[0])
     widths = sorted({length for size in np.unique(data.sizes).tolist() for length in schedule.lengths(size)})
     weights = to_device(perturbed(weights, job.model_spec.layout), device)
-    plan = _checked_plan(job, _Comparison(reference, weights, batches), row, widths)
-    if job.privacy and plan.is_masked and plan.programs[widths[-1]].draws and widths[-1] != schedule.batch_size:
-        raise Unstackable(
-            "the largest client would shape every client's random draws, so it needs a smaller batch_size"
-        )
+    comparison = _Comparison(reference, weights, batches)
+    plan = _checked_plan(job, comparison, row, widths)
+    if job.privacy and plan.programs[widths[-1]].draws:  # draws follow the shapes, so no client may decide those
+        if not schedule.batch_size or pair[0].client == pair[1].client:
+            raise Unstackable("under privacy a model that draws random numbers needs a batch_size and two clients")
+        plan = ResidentPlan(row, widths := [schedule.batch_size], is_masked=True)
+        with _as_obstacle():
+            comparison.check_padded(plan.program(job, widths[0]), widths[0], 1)
     table_bytes = total_bytes(row) * int(data.sizes.sum())
     fits = table_bytes <= total_memory(device) // _TABLE_SHARE
     stays = fits and data.in_round(1) is data and all(map(data._read_ahead, data.client_ids))

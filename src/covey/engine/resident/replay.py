@@ -15,9 +15,14 @@ def recorder(device: torch.device) -> Callable[[Step], Step] | None:
     if device.type != "cuda":
         return None
     pool = torch.cuda.graph_pool_handle()  # a step leaves nothing in it, so graphs can share it in any order
+    graphs = list[torch.cuda.CUDAGraph]()  # discarded ones too, since torch ends a pool with its last graph
 
     def capture(step: Step) -> Step:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"):
+        graphs.append(graph := torch.cuda.CUDAGraph())
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture would leave its own stream current
+            torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+        ):
             step()
         return graph.replay
 
