@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Many images set this. Each process that a test or a benchmark starts would then compile Covey anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak gpu reference bench bench-compression bench-data bench-federation bench-growth bench-rules bench-steady bench-tasks
+.PHONY: demo test soak gpu reference bench bench-compression bench-data bench-enclave bench-federation bench-growth bench-rules bench-steady bench-tasks
 
 demo: .venv/installed
 	$(BIN)/covey demo
@@ -40,6 +40,9 @@ bench-compression: .venv/installed
 
 bench-data: .venv/installed
 	$(BIN)/python -m benchmarks.data $(ARGS)
+
+bench-enclave: .venv/installed
+	scripts/loopback-only $(BIN)/python -m benchmarks.enclave $(ARGS)
 
 bench-federation: .venv/installed .venv-peers/installed
 	scripts/loopback-only $(BIN)/python -m benchmarks.federation $(ARGS)

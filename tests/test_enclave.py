@@ -1,5 +1,6 @@
-"""There is no Gramine here. The manifests' own commands run on the host, under their own variables."""
+"""What needs no Gramine: the manifests' own commands run on the host, under their own variables."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -9,7 +10,11 @@ from pathlib import Path
 
 import jinja2
 import pytest
+from parties import ForkedPython
+from support import finish
 
+import covey
+from covey.data.cache import derived
 from covey.deploy import enclave
 from covey.deploy.enclave.limits import threads_needed
 
@@ -49,8 +54,14 @@ def test_a_manifest_fixes_and_protects_all_that_it_should(written):
     assert (sgx["max_threads"], sgx["enclave_size"] in ("2G", "4G", "8G")) == (2 * threads_needed(2), True)
     encrypted = {own["path"] for own in manifest["fs"]["mounts"] if own.get("type") == "encrypted"}
     assert encrypted == {"/sealed/identity", "/sealed/data", "/sealed/run"}
-    beside = {Path(own).name for own in sgx["trusted_files"] if str(trial.folder) in own}
+    beside = {Path(own).name for own in sgx["trusted_files"] if str(trial.folder) in own and not own.endswith(".pyc")}
     assert beside == {"plan.toml", "own.py", "sizes.py", "hosts"}
+    trusted, courier = (
+        rendered(path.with_name(f"{name}.manifest.template"))["sgx"]["trusted_files"] for name in ("covey", "courier")
+    )
+    assert [own for own in trusted if own.endswith("/") or "/sympy/" in own] == ["file:/gramine/"]
+    assert [own for own in courier if "-packages" in own] == []
+    assert not (trial.folder / "cache").exists()  # the trial leaves no copy of the data in the clear
     mounted = [own["uri"] for own in manifest["fs"]["mounts"] if "uri" in own]
     assert all(own.startswith(tuple(mounted)) for own in sgx["trusted_files"])
     assert ("insecure__" in path.read_text(), "allowed_files" in sgx, enclave.check(path)) == (False, False, [])
@@ -58,7 +69,7 @@ def test_a_manifest_fixes_and_protects_all_that_it_should(written):
 
 def test_the_library_path_finds_the_libraries_that_this_python_uses(written):
     manifest = rendered(written[0].folder / "hub/covey.manifest.template")
-    code = "import ssl, sqlite3, torch; print(open('/proc/self/maps').read())"
+    code = "import ssl, torch; print(open('/proc/self/maps').read())"
 
     def load(command, variables):
         done = subprocess.run([*command, "-c", code], env=variables, capture_output=True, text=True, check=True)
@@ -111,6 +122,31 @@ def test_a_trace_of_the_manifests_commands_shows_no_process_shared_mapping_link_
             party.kill()
     start("hub", "courier").communicate()
     assert (trial.folder / "hub/plain/metrics.jsonl").read_text().count("\n") == 3
+
+
+def test_a_changed_file_of_the_same_size_is_noticed_where_files_have_no_times(tmp_path, monkeypatch):
+    stat = os.stat
+    monkeypatch.setattr(os, "stat", lambda *given, **named: os.stat_result((*stat(*given, **named)[:7], *[0] * 9)))
+    labels = []
+    for label in (1, 2):
+        (file := tmp_path / "rows.csv").write_text(f"client,label\na,{label}\n")
+        labels += next(covey.data.open(file, client="client").pooled(9))["label"].tolist()
+    assert (labels, os.stat(file).st_ctime_ns) == ([1, 2], 0)  # noqa: PTH116
+
+
+def test_a_cache_entry_that_a_kill_cut_short_is_made_again(tmp_path):
+    (source := tmp_path / "source").write_text("text")
+    code = (
+        "import os, sys; from pathlib import Path; from covey.data.cache import derived; source = Path(sys.argv[1])\n"
+    )
+    (script := tmp_path / "killed.py").write_text(
+        code + "derived(source, [source], 0, lambda f: os._exit((f / 'half').touch() or 0))"
+    )
+    finish(ForkedPython(script, source))
+    assert len(list(tmp_path.glob("cache/imports/*/*/half"))) == 1
+    folder = derived(source, [source], 0, lambda folder: (folder / "whole").touch())
+    assert [file.name for file in folder.iterdir()] == ["whole"]
+    assert derived(source, [source], 0, pytest.fail) == folder
 
 
 def test_in_enclave_mode_a_users_code_is_told_why_it_cannot_start_a_process(federation):

@@ -190,11 +190,13 @@ def enclave(
     data: Annotated[Path | None, typer.Option(metavar="PATH", help="The party's data, still in the clear.")] = None,
     identity: Annotated[Path | None, typer.Option(metavar="DIR", help="The party's certificate folder.")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("enclave"),
+    host: Annotated[str, typer.Option(help="The aggregator's address to listen on. By default all.")] = "",
     port: Annotated[int, typer.Option(help="The aggregator's.")] = 8443,
     proxy: Annotated[str | None, typer.Option(metavar="URL", help="The site's HTTP proxy.")] = None,
     threads: Threads = None,
     key_name: Annotated[str, typer.Option(help="Gramine's key for the encrypted mounts.")] = "_sgx_mrsigner",
     libgomp: Annotated[bool, typer.Option("--libgomp", help="Preload Gramine's patched libgomp.")] = False,
+    direct: Annotated[bool, typer.Option("--direct", help="For gramine-direct, which protects nothing.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Report what is wrong with a manifest of your own.")] = False,
 ) -> None:
     """Write a Gramine manifest for the aggregator or a site, or check one."""
@@ -202,9 +204,9 @@ def enclave(
         findings = covey.deploy.enclave.check(file, threads=threads)
         print("\n".join(findings) or "Nothing was found.")
         raise typer.Exit(bool(findings))
-    options: dict[str, Any] = {"port": port, "proxy": proxy, "threads": threads, "key_name": key_name}
+    options: dict[str, Any] = {"host": host, "port": port, "proxy": proxy, "threads": threads, "key_name": key_name}
     identity = identity or (_SITE if join else _AGGREGATOR)
     for path in covey.deploy.enclave.write(
-        file, out, join=join, data=data, identity=identity, libgomp=libgomp, **options
+        file, out, join=join, data=data, identity=identity, libgomp=libgomp, direct=direct, **options
     ):
         print(f"Wrote {path}")

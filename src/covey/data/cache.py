@@ -6,14 +6,14 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from covey.errors import DataError, StorageError
-from covey.storage.files import LOCK, locked, make_private, replace_whole, sync
+from covey.storage.files import LOCK, change_stamp, locked, make_private, replace_whole, sync
 from covey.storage.folders import OwnedFolder
 
 _SOURCE = "source.json"
@@ -51,40 +51,57 @@ def storing(folder: Path) -> Iterator[None]:
 def derived(source: Path, files: Iterable[Path], how: object, make: Callable[[Path], None], revision: int = 0) -> Path:
     """Returns the cached folder that `make` fills from `files`, and rebuilds it when they have changed.
 
-    It appears atomically, and only its owner can read it. `how` is the rest of the cache key. Increase `revision`
-    whenever `make` changes what it produces from the same files.
+    It is used only once it is complete, and only its owner can read it. `how` is the rest of the cache key.
+    Increase `revision` whenever `make` changes what it produces from the same files.
     """
     name = re.sub(r"[^\w.-]", "_", source.name)[:40]
     source_folder = cache_folder() / "imports" / f"{name}-{_digest([(1, str(source), how)])}"
     with reading(source):
-        stats = ((str(file), file.stat()) for file in files)
-        facts = ((path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats)
+        facts = ((str(file), *change_stamp(file)) for file in files)
         folder = source_folder / _digest(chain(facts, range(revision)))
-    if not folder.exists():
+    if not _is_complete(folder):
         with storing(source_folder), locked(source_folder):
-            if not folder.exists():  # another process may have made it meanwhile
+            if not _is_complete(folder):  # another process may have made it meanwhile
                 for other in _source_folders():
                     make_private(other)
                 replace_whole(source_folder / _SOURCE, json.dumps(str(source)).encode(), private=True)
-                make_whole(folder, make)
+                _fill(folder, make)
                 for outdated in set(_versions(source_folder)) - {folder}:
-                    shutil.rmtree(outdated)
+                    _remove(outdated)
     return folder
 
 
-def make_whole(folder: Path, make: Callable[[Path], None]) -> None:
-    """Creates `folder` atomically, by having `make` fill a hidden one. The caller holds the parent's lock."""
-    hidden = folder.with_name(".partial")
-    shutil.rmtree(hidden, ignore_errors=True)
-    hidden.mkdir(0o700)
+def _marker(folder: Path) -> Path:
+    """Names the file that exists while the folder is being filled or removed. Gramine cannot rename a folder."""
+    return folder.with_name(folder.name + ".incomplete")
+
+
+def _is_complete(folder: Path) -> bool:
+    return folder.exists() and not _marker(folder).exists() and folder.exists()  # a failed one may just have gone
+
+
+def _fill(folder: Path, make: Callable[[Path], None]) -> None:
+    """The caller holds the parent's lock."""
+    _remove(folder)
+    replace_whole(_marker(folder), b"")
     try:
-        make(hidden)
-        for file in hidden.iterdir():
+        folder.mkdir(0o700)
+        make(folder)
+        for file in folder.iterdir():
             make_private(file)
             sync(file)
-        hidden.rename(folder)
-    finally:
-        shutil.rmtree(hidden, ignore_errors=True)
+    except BaseException:
+        with suppress(OSError):
+            _remove(folder)
+        raise
+    _marker(folder).unlink()
+
+
+def _remove(folder: Path) -> None:
+    if folder.exists():
+        _marker(folder).write_bytes(b"")
+        shutil.rmtree(folder)
+    _marker(folder).unlink(missing_ok=True)
 
 
 class Downloads(OwnedFolder):
@@ -140,7 +157,7 @@ def _bytes_in(paths: Iterable[Path]) -> int:
 def _delete_versions(source_folder: Path) -> None:
     with storing(source_folder), locked(source_folder):
         for version in _versions(source_folder):
-            shutil.rmtree(version)
+            _remove(version)
         (source_folder / _SOURCE).unlink(missing_ok=True)
         if os.listdir(source_folder) == [LOCK]:  # noqa: PTH208
             shutil.rmtree(source_folder)

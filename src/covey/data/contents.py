@@ -1,6 +1,5 @@
 """Hashes data files, without reading all of a large dataset at every start."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from xxhash import xxh3_64
 from covey.core.digest import WHOLE_BYTES
 from covey.data.cache import derived, reading
 from covey.errors import StorageError
+from covey.storage.files import change_stamp
 
 _UNCACHED_BYTES = 2**26
 
@@ -24,7 +24,7 @@ def files_digest(paths: Sequence[str], *, with_times: bool = True) -> str:
         (folder / "digest").write_text(_contents(paths))
 
     with reading("the data"):
-        stats = [(stat.st_size, stat.st_mtime_ns * with_times) for stat in map(os.stat, paths)]
+        stats = [change_stamp(path)[:2] if with_times else (Path(path).stat().st_size, 0) for path in paths]
         if (total := sum(size for size, _ in stats)) > WHOLE_BYTES:
             return xxh3_64(repr(stats).encode()).hexdigest()
         if total + 4096 * len(paths) > _UNCACHED_BYTES:

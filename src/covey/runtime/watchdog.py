@@ -35,12 +35,18 @@ class Usage:
             for pid in (os.getpid(), *workers):
                 with suppress(psutil.Error, OSError):
                     process = psutil.Process(pid)
-                    info = process.memory_full_info()
-                    memory += getattr(info, "pss", info.uss)
-                    threads += process.num_threads()
+                    info = process.memory_full_info()  # Gramine has only the address space, which fills an enclave
+                    memory += getattr(info, "pss", getattr(info, "uss", info.rss))
+                    threads += len(os.listdir(f"/proc/{pid}/task")) if psutil.LINUX else process.num_threads()  # noqa: PTH208
             self._reading = {"memory_mb": round(memory / 1e6, 1), "threads": threads}
             self._expires = began + _SPACING * (time.monotonic() - began)
         return self._reading
+
+
+def resident_bytes() -> int:
+    """Returns what this process holds, or 0 where the system tells only its far larger address space."""
+    info = psutil.Process().memory_full_info()
+    return getattr(info, "pss", getattr(info, "uss", 0))
 
 
 @dataclass

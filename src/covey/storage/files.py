@@ -1,12 +1,15 @@
 """Writes files atomically, and locks folders against other processes."""
 
 import errno
+import hashlib
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from xxhash import xxh3_64
 
 logger = logging.getLogger("covey")
 
@@ -39,6 +42,14 @@ def replace_whole(path: Path, content: bytes, *, private: bool = False) -> None:
         partial.unlink(missing_ok=True)
     with suppress(OSError):  # not every system can sync a folder
         sync(path.parent)
+
+
+def change_stamp(path: StrPath) -> tuple[int, int, int]:
+    """Returns what changes when the file does: its size and two times. Gramine has no times, so there it is hashed."""
+    if (stat := os.stat(path)).st_ctime_ns:  # noqa: PTH116
+        return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    with open(path, "rb") as file:  # noqa: PTH123
+        return stat.st_size, int(hashlib.file_digest(file, xxh3_64).hexdigest(), 16), 0
 
 
 def make_private(path: Path) -> None:

@@ -17,7 +17,7 @@ from covey.runtime.machine import Machine
 from covey.runtime.packing import pack
 from covey.runtime.planner import MemoryEstimate, plan_resources
 from covey.runtime.resources import Resources
-from covey.runtime.watchdog import Usage
+from covey.runtime.watchdog import resident_bytes
 
 _WINDOW_BYTES = 50 * 10**6
 """A full shuffle window, as it is read and as it is held."""
@@ -48,7 +48,7 @@ def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohor
     return MemoryEstimate(
         cohort=cohort,
         blocks=math.ceil(cohort / plan.block),
-        resident=int(Usage().sample([])["memory_mb"] * 1e6),
+        resident=resident_bytes(),
         server=0 if is_site else _for_server(job, weights, server, cohort),
         matrices=0 if is_site else matrices(job, server) * cohort * _row_bytes(job, weights),
         worker=copies * model + total_bytes(job.model_spec.fixed) + activations,

@@ -9,6 +9,7 @@ from cryptography import x509
 from covey.deploy.credentials import CERTIFICATE, RENEW, REVOKED, CertifiedParty, Credentials
 from covey.deploy.protocol import Refusal
 from covey.errors import SettingsError
+from covey.storage.files import change_stamp
 
 logger = logging.getLogger("covey")
 
@@ -35,8 +36,7 @@ class AccessControl:
     def refresh(self) -> None:
         """Reloads the revocation list and the server's certificate if they changed. A revocation is never undone."""
         try:
-            stats = [(self._credentials.folder / name).stat() for name in (REVOKED, CERTIFICATE)]
-            stamps: object = [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+            stamps: object = [change_stamp(self._credentials.folder / name) for name in (REVOKED, CERTIFICATE)]
         except OSError:
             stamps = "missing"
         if stamps != self._stamps:

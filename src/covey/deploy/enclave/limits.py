@@ -1,9 +1,11 @@
 """The operations that an enclave forbids, and the number of threads that it needs."""
 
 import ctypes.util
+import functools
 import mmap
+import os
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 from covey.errors import RunError
 from covey.runtime.variables import thread_variables
@@ -12,6 +14,8 @@ _FORBIDDEN = {
     **dict.fromkeys(("subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system"), "start a process"),
     **dict.fromkeys(("os.link", "os.symlink"), "make a link"),
     "fcntl.flock": "use flock",
+    "os.utime": "set a file's times",
+    **dict.fromkeys(("os.setxattr", "os.removexattr"), "set a file's extended attributes"),
 }
 
 
@@ -23,15 +27,25 @@ def keep_limits() -> None:
     """Makes this process raise `Forbidden`, from now on, for what Gramine would fail at or make very slow."""
     sys.addaudithook(_audit)
     ctypes.util.find_library = lambda name: {"c": "libc.so.6"}.get(name)  # it would ask ldconfig
+    for name in ("memfd_create", "timerfd_create", "pidfd_open"):  # which raise no audit event
+        if hasattr(os, name):
+            setattr(os, name, functools.partial(_refuse, f"call {name}", f"os.{name}"))
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    shares = event == "mmap.__new__" and arguments[2] != mmap.ACCESS_COPY
-    if what := "share a mapping" if shares else _FORBIDDEN.get(event):
-        raise Forbidden(
-            f"In an enclave a process cannot {what}, and some code asked to ({event}). "
-            "Use no DataLoader workers, multiprocessing or memory-mapped files."
-        )
+    if event == "mmap.__new__" and arguments[2] != mmap.ACCESS_COPY:
+        _refuse("share a mapping", event)
+    elif event == "os.rename" and os.path.isdir(arguments[0]):  # noqa: PTH112 (it may be bytes)
+        _refuse("rename a folder", event)
+    elif event in _FORBIDDEN:
+        _refuse(_FORBIDDEN[event], event)
+
+
+def _refuse(what: str, event: str, *_: object, **__: object) -> NoReturn:
+    raise Forbidden(
+        f"In an enclave a process cannot {what}, and some code asked to ({event}). Use no DataLoader workers, "
+        "multiprocessing or memory-mapped files, and copy files by their contents alone."
+    )
 
 
 def caps(threads: int) -> dict[str, str]:

@@ -5,13 +5,15 @@ import re
 import sys
 import sysconfig
 from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-
+from covey import errors
 from covey.deploy.enclave.limits import caps, threads_needed
-from covey.errors import SettingsError
+from covey.deploy.enclave.tracing import Trace, bytecode_file, traced, write_bytecode
 from covey.storage.files import StrPath
 from covey.storage.folders import write_signed, writing
 
@@ -21,8 +23,11 @@ _SEALED = ("identity", "data", "run")
 _RUNTIME = "{{ gramine.runtimedir() }}"
 """The one expression that `gramine-manifest` fills in."""
 
+_BYTECODE = ".covey-bytecode"
+_PYTHON = [str(Path(sys.executable).resolve()), "-S", "-P"]
+
 _COURIER = """
-import os, shutil
+import os
 def copy(source, target):
     if os.path.isdir(source):
         os.makedirs(target, exist_ok=True)
@@ -30,11 +35,18 @@ def copy(source, target):
             copy(f"{source}/{name}", f"{target}/{name}")
     elif os.path.exists(source):
         with open(source, "rb") as old, open(target, "wb", opener=lambda *how: os.open(*how, 0o600)) as new:
-            shutil.copyfileobj(old, new)
+            while piece := old.read(2**20):
+                new.write(piece)
 for name in ("identity", "data"):
     copy(f"/plain/{name}", f"/sealed/{name}")
 for name in ("model.safetensors", "metrics.jsonl", "audit.jsonl"):
     copy(f"/sealed/run/{name}", f"/plain/{name}")
+"""
+_TRIAL = """
+import runpy, covey.cli, covey.deploy.enclave
+covey.deploy.enclave.keep_limits()
+from covey.deploy.enclave.trial import try_party
+result = try_party(*{!a})
 """
 
 
@@ -45,47 +57,49 @@ def write(
     identity: StrPath,
     join: str | None = None,
     data: StrPath | None = None,
+    host: str = "",
     port: int = 8443,
     proxy: str | None = None,
     threads: int | None = None,
     key_name: str = "_sgx_mrsigner",
     libgomp: bool = False,
+    direct: bool = False,
 ) -> list[Path]:
     """Writes both templates for this machine's Python. With `join`, the aggregator's address, they are a site's.
 
-    The party is prepared as it will be inside, on the data in the clear, so that its resource plan sizes the enclave.
+    The party's work is tried once on the data in the clear, which finds the files to trust and sizes the enclave.
+    With `direct` the templates are for `gramine-direct`, and hold their mounts' key, so they protect nothing.
     """
-    from covey.deploy.credentials import Credentials
-    from covey.deploy.plan import Plan
-    from covey.deploy.site.connection import Connection
-
+    if join and data is None:
+        raise errors.SettingsError("Name the site's data with --data, so that it gets an encrypted mount.")
+    folder, plan_file = Path(out).expanduser().resolve(), Path(plan).expanduser().absolute()
+    plan_file = plan_file.resolve().parent / plan_file.name
+    identity, data = Path(identity).expanduser().resolve(), None if data is None else Path(data).expanduser().absolute()
     overrides = [f"resources.{name}={threads}" for name in ("threads", "threads_per_worker") if threads]
-    given = Plan(plan, [*overrides, "resources.device=cpu"])
-    credentials = Credentials(identity, "site" if join else "aggregator")
-    if join:
-        Connection(join, credentials, proxy, 0)  # which checks both addresses
-        if data is None:
-            raise SettingsError("Name the site's data with --data, so that it gets an encrypted mount.")
-    party = given.for_site(credentials.party.name, data) if join else given.for_aggregator(data)
-    resources = party.prepared.plan(party.options)[1]
-    threads, memory = resources.threads_per_worker, resources.memory + resources.state_bytes
+    trial = str(plan_file), [*overrides, "resources.device=cpu"], str(identity), data and str(data), join, proxy
+    with TemporaryDirectory(prefix="covey-") as name:  # it gets a cache of the data, which must not stay in the clear
+        scratch, private = Path(name).resolve(), [path.resolve() for path in (identity, data) if path]
+        variables = _variables(threads or 1) | {"HOME": name, "COVEY_CACHE": name}
+        party = traced(_PYTHON, _TRIAL.format(trial), variables, scratch, private)
+        courier = traced(_PYTHON, "", variables, scratch)
+    if kinds := party.result.get("error"):
+        raise next(getattr(errors, kind) for kind in kinds if hasattr(errors, kind))(party.result["message"])
+    threads, memory = party.result["threads"], party.result["memory"]
+    party.files.update(map(Path, party.result["files"]))
 
-    plan_file = str(given.folder / given.path.name)
-    arguments = ["join", join, "--plan", plan_file] if join else ["serve", plan_file]
-    arguments += ["--proxy", proxy] if join and proxy else [] if join else ["--port", str(port)]
-    arguments += ["--data", f"/sealed/data/{Path(data).name}"] if data else []
+    arguments = ["join", join, "--plan", str(plan_file)] if join else ["serve", str(plan_file), "--port", str(port)]
+    arguments += ["--proxy", proxy] if join and proxy else ["--host", host] if host and not join else []
+    arguments += ["--data", f"/sealed/data/{data.name}"] if data else []
     arguments += ["--identity", "/sealed/identity", "--out", "/sealed/run", "--threads", str(threads)]
-    # Mapped libraries take enclave pages too, and the estimate is rough.
-    needed = 2 * memory + _library_bytes() + 2 * threads_needed(threads) * _STACK_MIB * 2**20
-    size = max(1, 2 ** math.ceil(math.log2(needed / 2**30)))
     arguments += ["--device", "cpu", "--memory", f"{math.ceil(2 * memory / 1e6)}MB", "--enclave"]
+    # Mapped libraries take enclave pages too, and the estimate is rough.
+    needed = 2 * memory + party.library_bytes + 2 * threads_needed(threads) * _STACK_MIB * 2**20
+    size = max(1, 2 ** math.ceil(math.log2(needed / 2**30)))
 
-    folder, files = Path(out).expanduser().resolve(), given.files()
-    common = _Manifest(folder, key_name, threads, libgomp)
-    mounts = [given.folder, *(file.parent for file in files)]
+    common = _Manifest(folder, "direct" if direct else key_name, threads, libgomp, direct)
     texts = {
-        "covey": common.text(["-m", "covey", *arguments], f"{size}G", trusted=files, mounts=mounts),
-        "courier": common.text(["-c", _COURIER], "1G", trusted=[], mounts=[], plain=folder / "plain"),
+        "covey": common.text(["-m", "covey", *arguments], f"{size}G", party),
+        "courier": common.text(["-c", _COURIER], "1G", courier, plain=folder / "plain"),
     }
     templates = {folder / f"{name}.manifest.template": text.encode() for name, text in texts.items()}
     # The host's own hosts file may change, and then fail its hash.
@@ -95,53 +109,47 @@ def write(
     with writing(folder):
         for name in (*(f"sealed/{mount}" for mount in _SEALED), "plain"):
             (folder / name).mkdir(0o700, parents=True, exist_ok=True)
+        for source in party.modules | courier.modules:
+            write_bytecode(source, folder / _BYTECODE)
     return list(templates)
 
 
+@dataclass(frozen=True)
 class _Manifest:
-    def __init__(self, folder: Path, key_name: str, threads: int, libgomp: bool) -> None:
-        self._folder, self._key_name, self._threads, self._libgomp = folder, key_name, threads, libgomp
+    folder: Path
+    key_name: str
+    threads: int
+    libgomp: bool
+    is_direct: bool
 
-    def text(
-        self, arguments: list[str], size: str, trusted: list[Path], mounts: list[Path], plain: Path | None = None
-    ) -> str:
-        python, imports = Path(sys.executable).resolve(), _import_folders()
-        system = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "../lib64").resolve()
-        # The system's folder comes last, since it may have other builds of libpython and libgomp.
-        candidates = (Path(sys.base_prefix, "lib"), Path(torch.__file__).resolve().parent / "lib", system)
-        libraries = [path for path in candidates if path.is_dir() and path != Path("/usr/lib")]
-        folders, files = _outermost([*libraries, *imports]), [python, *trusted, self._folder / "hosts"]
-        variables = caps(self._threads) | {
-            "LD_LIBRARY_PATH": ":".join(["/lib", *map(str, libraries)]),
-            "PYTHONHOME": sys.base_prefix,
-            "PYTHONPATH": ":".join(
-                str(path)
-                for path in imports
-                if not path.is_relative_to(sysconfig.get_path("stdlib")) or path.name.endswith("-packages")
-            ),
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "PYTHONUTF8": "1",
-            "LC_ALL": "C",  # any other maps glibc's locale files shared
+    def text(self, arguments: list[str], size: str, trace: Trace, plain: Path | None = None) -> str:
+        folder, variables = self.folder, _variables(self.threads)
+        variables |= {
+            "LD_LIBRARY_PATH": f"/lib:{variables['LD_LIBRARY_PATH']}",
+            "PYTHONPYCACHEPREFIX": str(folder / _BYTECODE),
             "HOME": "/tmp",
             "COVEY_CACHE": "/sealed/run/cache",
-            **({"LD_PRELOAD": "/lib/libgomp.so.1"} if self._libgomp else {}),
+            **({"LD_PRELOAD": "/lib/libgomp.so.1"} if self.libgomp else {}),
         }
-        mounted = _outermost([*folders, *mounts, python])
-        sealed = {"type": "encrypted", "key_name": self._key_name, "enable_recovery": True}
+        files = sorted(
+            {Path(_PYTHON[0]), *trace.files, *(bytecode_file(each, folder / _BYTECODE) for each in trace.modules)}
+        )
+        roots = {*_library_folders(), *_import_folders(), folder / _BYTECODE}
+        roots |= {path.parent for path in files if roots.isdisjoint(path.parents)}
+        mounted = sorted(path for path in roots if roots.isdisjoint(path.parents))
+        sealed = {"type": "encrypted", "key_name": self.key_name, "enable_recovery": True}
         settings: dict[str, Any] = {
-            "libos.entrypoint": str(python),
-            "loader.argv": [str(python), "-S", "-P", *arguments],
+            "libos.entrypoint": _PYTHON[0],
+            "loader.argv": [*_PYTHON, *arguments],
             **{f"loader.env.{name}": value for name, value in variables.items()},
             "fs.start_dir": "/tmp",
+            **({f"fs.insecure__keys.{self.key_name}": "0" * 32} if self.is_direct else {}),
             "fs.mounts": [
                 {"path": "/tmp", "type": "tmpfs"},
-                {"path": "/etc/hosts", "uri": f"file:{self._folder / 'hosts'}"},
+                {"path": "/etc/hosts", "uri": f"file:{folder / 'hosts'}"},
                 {"path": "/lib", "uri": f"file:{_RUNTIME}"},
                 *({"path": str(path), "uri": f"file:{path}"} for path in mounted),
-                *(
-                    {"path": f"/sealed/{name}", "uri": f"file:{self._folder / 'sealed' / name}", **sealed}
-                    for name in _SEALED
-                ),
+                *({"path": f"/sealed/{name}", "uri": f"file:{folder / 'sealed' / name}", **sealed} for name in _SEALED),
                 *([{"path": "/plain", "uri": f"file:{plain}"}] if plain else []),
             ],
             "sys.stack.size": f"{_STACK_MIB}M",
@@ -151,33 +159,43 @@ class _Manifest:
             "sys.enable_extra_runtime_domain_names_conf": True,
             "sgx.debug": False,
             "sgx.enclave_size": size,
-            "sgx.max_threads": 2 * threads_needed(self._threads),
-            "sgx.trusted_files": [
-                f"file:{_RUNTIME}/",
-                *(f"file:{path}/" for path in folders),
-                *(f"file:{path}" for path in files),
-            ],
+            "sgx.max_threads": 2 * threads_needed(self.threads),
             **({"sgx.allowed_files": [f"file:{plain}/"]} if plain else {}),
+            "sgx.trusted_files": [f"file:{_RUNTIME}/", *(f"file:{path}" for path in (folder / "hosts", *files))],
         }
         lines = (f"{key} = {_toml(value)}" for key, value in settings.items())
         return "\n".join(["# For Gramine 1.9, written by `covey enclave`.", *lines, ""])
 
 
+def _variables(threads: int) -> dict[str, str]:
+    """Returns those that the trial on the host shares with the enclave."""
+    standard = sysconfig.get_path("stdlib")
+    imports = (
+        path for path in _import_folders() if not path.is_relative_to(standard) or path.name.endswith("-packages")
+    )
+    return caps(threads) | {
+        "LD_LIBRARY_PATH": ":".join(map(str, _library_folders())),
+        "PYTHONHOME": sys.base_prefix,
+        "PYTHONPATH": ":".join(map(str, imports)),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONUTF8": "1",
+        "LC_ALL": "C",  # any other maps glibc's locale files shared
+    }
+
+
+def _library_folders() -> list[Path]:
+    """The system's folder comes last, since it may have other builds of libpython and libgomp."""
+    torch = find_spec("torch")
+    assert torch
+    system = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "../lib64").resolve()
+    candidates = (Path(sys.base_prefix, "lib"), Path(str(torch.origin)).resolve().parent / "lib", system)
+    return [path for path in candidates if path.is_dir() and path != Path("/usr/lib")]
+
+
 def _import_folders() -> list[Path]:
-    """Returns the folders to trust whole. Of the current folder and the plan's, only named files are trusted."""
     usual = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
     folders = [*usual, *(path for path in sys.path if path.endswith("-packages")), str(Path(__file__).parents[3])]
     return list(dict.fromkeys(Path(path).resolve() for path in folders if Path(path).is_dir()))
-
-
-def _outermost(paths: list[Path]) -> list[Path]:
-    return [path for path in dict.fromkeys(paths) if not set(path.parents) & set(paths)]
-
-
-def _library_bytes() -> int:
-    """Returns the size of the shared libraries that this process has loaded, as the enclave will too."""
-    loaded = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines() if ".so" in line}
-    return sum(path.stat().st_size for path in map(Path, loaded) if path.is_file())
 
 
 def _toml(value: Any) -> str:

@@ -1,0 +1,94 @@
+"""Finds the files that a Python program needs, by running it once on the host under the enclave's variables."""
+
+import json
+import py_compile
+import subprocess
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.util import cache_from_source
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from covey.errors import RunError
+
+_SMALL_PACKAGE = 200
+"""A package of up to so many files is trusted whole, so that its rare paths and error messages work too."""
+_NOT_INSIDE = ("/proc", "/sys", "/dev", "/etc")
+
+_TRACER = """
+import atexit, os, sys
+def trace(path=sys.argv.pop(1), opened=set(), modules=set()):
+    def note(event, arguments):
+        if event == "open" and not isinstance(arguments[0], int):
+            opened.add(os.fsdecode(arguments[0]))
+        elif event == "exec":  # a module may take itself out of sys.modules
+            modules.add(getattr(arguments[0], "co_filename", None))
+    sys.addaudithook(note)
+    @atexit.register
+    def report():
+        modules.update(getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        with open("/proc/self/maps") as maps:
+            mapped = {line.rstrip().split(maxsplit=5)[-1] for line in maps if ".so" in line}
+        found = [list(map(str, files)) for files in (modules, mapped, opened)]
+        import json
+        with open(path, "w") as file:
+            json.dump([*found, globals().get("result")], file)
+trace()
+"""
+
+
+class Trace(NamedTuple):
+    modules: set[Path]
+    """The Python sources that were imported."""
+    files: set[Path]
+    """All that must be trusted: those, the libraries, what was opened, and the rest of each small package."""
+    library_bytes: int
+    result: Any
+    """The program's variable of that name."""
+
+
+def traced(
+    command: Sequence[str], program: str, variables: Mapping[str, str], scratch: Path, private: Iterable[Path] = ()
+) -> Trace:
+    """Runs the program in `scratch`. What it reads there or in a `private` path is left out."""
+    report, hidden = scratch / "trace.json", [*map(Path, _NOT_INSIDE), scratch, *private]
+    arguments = [*command, "-c", _TRACER + program, str(report)]
+    done = subprocess.run(arguments, cwd=scratch, env=variables, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RunError(f"The trial for the enclave failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+    *groups, result = json.loads(report.read_text())
+
+    def is_needed(path: Path) -> bool:
+        is_kept = path.is_absolute() and "__pycache__" not in path.parts and path.is_file()
+        return is_kept and not any(path.resolve().is_relative_to(folder) for folder in hidden)
+
+    modules, libraries, opened = (set(filter(is_needed, map(Path, group))) for group in groups)
+    standard = Path(sysconfig.get_path("stdlib")).glob("*.py")
+    files = {*modules, *_with_aliases(libraries), *opened, *_small_packages(modules), *standard}
+    sources = {path for path in modules if path.suffix == ".py"}
+    return Trace(sources, set(filter(is_needed, files)), sum(path.stat().st_size for path in libraries), result)
+
+
+def _with_aliases(libraries: set[Path]) -> Iterator[Path]:
+    """The loader asks for a library by a name such as libz.so.1, which is a link to the file that it then maps."""
+    for folder in {path.parent for path in libraries}:
+        yield from (path for path in folder.glob("*.so*") if path.resolve() in libraries)
+
+
+def _small_packages(modules: set[Path]) -> Iterator[Path]:
+    packages = {path.parent for path in modules if path.name == "__init__.py"}
+    for package in packages:
+        if package.parent not in packages:
+            files = [path for path in package.rglob("*") if path.suffix in (".py", ".so")]
+            yield from files if len(files) <= _SMALL_PACKAGE or package.name == "covey" else ()
+
+
+def bytecode_file(source: Path, folder: Path) -> Path:
+    """Returns where Python looks for a source's bytecode, with that folder as PYTHONPYCACHEPREFIX."""
+    return folder / source.parent.relative_to("/") / Path(cache_from_source(str(source))).name
+
+
+def write_bytecode(source: Path, folder: Path) -> None:
+    """It is checked against the source's hash. The usual kind is checked against its time, which Gramine gives as 0."""
+    mode = py_compile.PycInvalidationMode.CHECKED_HASH
+    py_compile.compile(str(source), str(bytecode_file(source, folder)), doraise=True, invalidation_mode=mode)

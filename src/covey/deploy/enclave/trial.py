@@ -1,0 +1,86 @@
+"""Does a party's work once without any peer, so that a trace shows the files that it needs. Nothing is kept."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from covey.core import BUFFERS, DELTA, Update
+from covey.deploy.credentials import Credentials
+from covey.deploy.plan import Plan, PreparedPlan
+from covey.deploy.site.connection import Connection
+from covey.engine.evaluation import EvaluationBlock, Scores
+from covey.engine.job import Job
+from covey.engine.worker import Block, BlockResult, Broadcast, Worker
+from covey.errors import CoveyError
+from covey.runtime.executor import Executor, Setup
+from covey.trainer.trainer import Trainer
+
+
+def try_party(
+    plan: str, overrides: Sequence[str], identity: str, data: str | None, join: str | None, proxy: str | None
+) -> dict[str, Any]:
+    """Returns the party's threads, memory and named files, or else its error's class and message."""
+    logging.disable(logging.WARNING)
+    try:
+        credentials, given = Credentials(identity, "site" if join else "aggregator"), Plan(plan, overrides)
+        credentials.context(serving=not join)
+        if join:
+            import_module("covey.deploy.site.joining")
+            Connection(join, credentials, proxy, 0)  # which checks both addresses
+            party = given.for_site(credentials.party.name, data)
+            _try_site(party, credentials.party.name)
+        else:
+            import_module("covey.deploy.aggregator.serving")
+            _try_aggregator(party := given.for_aggregator(data))
+        resources = party.prepared.plan(party.options)[1]
+    except CoveyError as error:
+        return {"error": [kind.__name__ for kind in type(error).__mro__], "message": str(error)}
+    memory, files = resources.memory + resources.state_bytes, list(map(str, given.files()))
+    return {"threads": resources.threads_per_worker, "memory": memory, "files": files}
+
+
+def _try_site(party: PreparedPlan, name: str) -> None:
+    prepared, site = party.prepared, party.sites[name]
+    worker = Worker(prepared.job, prepared.plan(party.options)[0])
+    broadcast = prepared.server.broadcast(prepared.server.init(prepared.weights))
+    worker(broadcast, Block(1, {site: None}))
+    for split, data in prepared.job.splits.items():
+        rows = range(min(data.size(site), prepared.evaluation.batch_size))
+        worker(broadcast, EvaluationBlock(split, prepared.evaluation.batch_size, [(site, rows)], by_client=True))
+
+
+def _try_aggregator(party: PreparedPlan) -> None:
+    """Runs the first of the plan's rounds, since privacy's noise is calibrated for all of them."""
+    options = {"rounds": party.file.required_rounds(), "out": Path("run"), "executor": _RandomSites(party.prepared.job)}
+    callbacks = [*party.file.callbacks, lambda run: True]
+    with Trainer(party.prepared, party.options.replace(**options, progress=False), callbacks) as trainer:
+        trainer.run()
+
+
+class _RandomSites(Executor):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def start(self, setup: Setup) -> None:
+        pass
+
+    def map(self, shared: Broadcast, tasks: Iterable[Block | EvaluationBlock]) -> Iterator[BlockResult | Scores]:
+        channel = self._job.channel
+        for task in tasks:
+            if isinstance(task, EvaluationBlock):
+                yield Scores()
+                continue
+            extras = {name: torch.zeros(size, dtype=dtype) for name, (size, dtype) in channel.extras.items()}
+            tensors = {
+                **extras,
+                DELTA: 1e-3 * torch.randn_like(shared.weights.trained),
+                BUFFERS: shared.weights.buffers,
+            }
+            yield BlockResult([channel.send(Update((site,), 1.0, tensors), task.round, {})[0] for site in task.clients])
+
+    def close(self) -> None:
+        pass
