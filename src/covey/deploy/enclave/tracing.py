@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from covey.errors import RunError
 
-_SMALL_PACKAGE = 200
-"""A package of up to so many files is trusted whole, so that its rare paths and error messages work too."""
+_SMALL_PACKAGE = 500
+"""A package of up to so many files of code, such as NumPy, is trusted whole, so that its rare paths work too."""
 _NOT_INSIDE = ("/proc", "/sys", "/dev", "/etc")
 
 _TRACER = """
@@ -63,7 +63,7 @@ def traced(
         return is_kept and not any(path.resolve().is_relative_to(folder) for folder in hidden)
 
     modules, libraries, opened = (set(filter(is_needed, map(Path, group))) for group in groups)
-    standard = Path(sysconfig.get_path("stdlib")).glob("*.py")
+    standard = (path for kind in ("*.py", "lib-dynload/*") for path in Path(sysconfig.get_path("stdlib")).glob(kind))
     files = {*modules, *_with_aliases(libraries), *opened, *_small_packages(modules), *standard}
     sources = {path for path in modules if path.suffix == ".py"}
     return Trace(sources, set(filter(is_needed, files)), sum(path.stat().st_size for path in libraries), result)
@@ -79,7 +79,8 @@ def _small_packages(modules: set[Path]) -> Iterator[Path]:
     packages = {path.parent for path in modules if path.name == "__init__.py"}
     for package in packages:
         if package.parent not in packages:
-            files = [path for path in package.rglob("*") if path.suffix in (".py", ".so")]
+            code = (path for path in package.rglob("*") if path.suffix == ".py" or ".so" in path.suffixes)
+            files = [path for path in code if "tests" not in path.relative_to(package).parts]
             yield from files if len(files) <= _SMALL_PACKAGE or package.name == "covey" else ()
 
 

@@ -54,11 +54,12 @@ def _try_site(party: PreparedPlan, name: str) -> None:
 
 
 def _try_aggregator(party: PreparedPlan) -> None:
-    """Runs the first of the plan's rounds, since privacy's noise is calibrated for all of them."""
+    """Runs one round, and resumes for another. It asks for all, since privacy's noise is calibrated for those."""
     options = {"rounds": party.file.required_rounds(), "out": Path("run"), "executor": _RandomSites(party.prepared.job)}
     callbacks = [*party.file.callbacks, lambda run: True]
-    with Trainer(party.prepared, party.options.replace(**options, progress=False), callbacks) as trainer:
-        trainer.run()
+    for _ in range(2):
+        with Trainer(party.prepared, party.options.replace(**options), callbacks) as trainer:
+            trainer.run()
 
 
 class _RandomSites(Executor):
