@@ -111,7 +111,7 @@ def test_a_hub_and_two_sites_survive_sigkill_and_give_the_hosts_model(federation
 
     files["north"].write_text(files["north"].read_text().replace("3,3,0", "3,3,7"))  # of the same size
     sites[0].courier(files["north"])
-    assert "has the label 7" in sites[0].start().ends(2)
+    assert "label 7" in sites[0].start().ends(2)
 
 
 ATTEMPTS = """

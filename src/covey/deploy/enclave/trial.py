@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from covey.core import BUFFERS, DELTA, Update
+from covey.core.metrics import MetricSums
+from covey.data.sites import Sites
 from covey.deploy.credentials import Credentials
 from covey.deploy.plan import Plan, PreparedPlan
 from covey.deploy.site.connection import Connection
@@ -67,13 +69,15 @@ class _RandomSites(Executor):
         self._job = job
 
     def start(self, setup: Setup) -> None:
-        pass
+        for data in self._job.splits.values():
+            assert isinstance(data, Sites)
+            data.tell(dict.fromkeys(data.client_ids, 1))
 
     def map(self, shared: Broadcast, tasks: Iterable[Block | EvaluationBlock]) -> Iterator[BlockResult | Scores]:
         channel = self._job.channel
         for task in tasks:
             if isinstance(task, EvaluationBlock):
-                yield Scores()
+                yield Scores({task.spans[0][0]: MetricSums.of(dict.fromkeys(["loss", *self._job.metrics], 1.0), 1)})
                 continue
             extras = {name: torch.zeros(size, dtype=dtype) for name, (size, dtype) in channel.extras.items()}
             tensors = {
