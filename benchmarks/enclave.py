@@ -40,7 +40,7 @@ def write_study(folder: Path, rounds: int) -> None:
     """Each site has a third of the digits, as image files."""
     images, labels = next(covey.data.from_clients({0: covey.data.digits("train")}).pooled(2000, shuffle=False))
     for index, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
-        (place := folder / f"images-{index % len(SITES)}" / str(label)).mkdir(parents=True, exist_ok=True)
+        (place := folder / f"images-{index % len(SITES)}" / "site" / str(label)).mkdir(parents=True, exist_ok=True)
         Image.fromarray((255 * image[0].numpy()).astype(np.uint8)).save(place / f"{index}.png")
     shutil.copy(workloads.__file__, folder)
     plan = {
