@@ -65,10 +65,10 @@ def test_a_manifest_fixes_and_protects_all_that_it_should(written):
     mounted = [own["uri"] for own in manifest["fs"]["mounts"] if "uri" in own]
     assert all(own.startswith(tuple(mounted)) for own in sgx["trusted_files"])
     assert ("insecure__" in path.read_text(), "allowed_files" in sgx, enclave.check(path)) == (False, False, [])
+    assert_it_finds_the_libraries_that_this_python_uses(rendered(trial.folder / "hub/covey.manifest.template"))
 
 
-def test_the_library_path_finds_the_libraries_that_this_python_uses(written):
-    manifest = rendered(written[0].folder / "hub/covey.manifest.template")
+def assert_it_finds_the_libraries_that_this_python_uses(manifest):
     code = "import ssl, torch; print(open('/proc/self/maps').read())"
 
     def load(command, variables):

@@ -233,7 +233,7 @@ def test_a_bad_file_gets_one_message_and_status_2(file, covey_cli, tmp_path, old
         (["run", "absent.toml"], "Cannot read the experiment file absent.toml"),
         (["run", "{}", "--set", "lr"], "--set takes key.path=value"),
         (["run", "{}", "--set", "seed.x=1"], "seed is a value, not a table"),
-        (["explain", "{}", "--engine", "fast"], "'auto', 'sequential' or 'stacked'"),
+        (["explain", "{}", "--engine", "fast"], "'auto', 'sequential', 'stacked' or 'resident'"),
         (["evaluate", "{}"], "not a run folder"),
     ],
 )

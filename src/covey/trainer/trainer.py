@@ -131,7 +131,7 @@ class Trainer:
         while not is_last:
             began = time.perf_counter()
             with self._monitoring_round():
-                state, metrics, screening = self._run_round()
+                state, metrics, screening = self._next_round()()
             self._health.review(screening, metrics)
             self._profile.add_round(screening.worker_seconds, executor.workers)
             seconds = round(time.perf_counter() - began, 6)
@@ -171,11 +171,13 @@ class Trainer:
     def state_of(self, client: ClientId) -> State | None:
         return self._storage.client_states.get(client)
 
-    def _run_round(self) -> RoundResult:
+    def _next_round(self) -> Callable[[], RoundResult]:
         """A resident round that only adds up its updates has no side effect, so its checks can wait until its end."""
         job, work = self._prepared.job, partial(run_round, self._setup, self._state)
-        has_effects = job.attack or job.rule.client_vectors or isinstance(job.channel, CodecChannel)
-        return optimistically(work) if self._setup.plan.resident and job.needs == "mean" and not has_effects else work()
+        has_effects = (
+            job.needs != "mean" or job.attack or job.rule.client_vectors or isinstance(job.channel, CodecChannel)
+        )
+        return partial(optimistically, work) if self._setup.plan.resident and not has_effects else work
 
     def _log(self, round: int, values: Mapping[str, Any]) -> None:
         if not self._is_open or round != self._state.round or not round:
