@@ -24,8 +24,9 @@ def files_digest(paths: Sequence[str], *, with_times: bool = True) -> str:
         (folder / "digest").write_text(_contents(paths))
 
     with reading("the data"):
-        stats = [change_stamp(path)[:2] if with_times else (Path(path).stat().st_size, 0) for path in paths]
-        if (total := sum(size for size, _ in stats)) > WHOLE_BYTES:
+        sizes = [Path(path).stat().st_size for path in paths]
+        if (total := sum(sizes)) > WHOLE_BYTES:
+            stats = [change_stamp(path)[:2] for path in paths] if with_times else [(size, 0) for size in sizes]
             return xxh3_64(repr(stats).encode()).hexdigest()
         if total + 4096 * len(paths) > _UNCACHED_BYTES:
             with suppress(StorageError):  # reading in place needs no cache

@@ -14,15 +14,11 @@ def standard_normal(size: int, key: Key, device: torch.device | None = None) -> 
     """Returns standard normal noise in float64, by the inverse CDF: of SHAKE-256, or of ChaCha20 on a `device`."""
     noise = torch.empty(size, dtype=torch.float64, device=device)
     for index, chunk in enumerate(noise.split(_DEVICE_CHUNK if device else _CHUNK)):
-        if device:
-            uniforms, tail_key = (
-                chacha.uniforms(key.fold("chacha", index), len(chunk), device),
-                key.fold("chacha", index, "tail"),
-            )
-        else:
-            uniforms, tail_key = torch.from_numpy(key.fold(index).uniforms(len(chunk))), key.fold(index, "tail")
+        labels: tuple[int | str, ...] = ("chacha", index) if device else (index,)
+        chunk_key, count = key.fold(*labels), len(chunk)
+        uniforms = chacha.uniforms(chunk_key, count, device) if device else torch.from_numpy(chunk_key.uniforms(count))
         centered = 2 * uniforms - 1
-        torch.special.ndtri(_refined(centered.abs(), tail_key) / 2, out=chunk)
+        torch.special.ndtri(_refined(centered.abs(), key.fold(*labels, "tail")) / 2, out=chunk)
         chunk.copysign_(centered)
     return noise
 

@@ -27,7 +27,7 @@ _BYTECODE = ".covey-bytecode"
 _PYTHON = [str(Path(sys.executable).resolve()), "-S", "-P"]
 
 _COURIER = """
-import os
+import os, shutil
 def copy(source, target):
     if os.path.isdir(source):
         os.makedirs(target, exist_ok=True)
@@ -35,8 +35,7 @@ def copy(source, target):
             copy(f"{source}/{name}", f"{target}/{name}")
     elif os.path.exists(source):
         with open(source, "rb") as old, open(target, "wb", opener=lambda *how: os.open(*how, 0o600)) as new:
-            while piece := old.read(2**20):
-                new.write(piece)
+            shutil.copyfileobj(old, new)
 for name in ("identity", "data"):
     copy(f"/plain/{name}", f"/sealed/{name}")
 for name in ("model.safetensors", "metrics.jsonl", "audit.jsonl"):
@@ -81,7 +80,7 @@ def write(
         scratch, private = Path(name).resolve(), [path.resolve() for path in (identity, data) if path]
         variables = _variables(threads or 1) | {"HOME": name, "COVEY_CACHE": name}
         party = traced(_PYTHON, _TRIAL.format(trial), variables, scratch, private)
-        courier = traced(_PYTHON, "", variables, scratch)
+        courier = traced(_PYTHON, "import shutil", variables, scratch)
     if kinds := party.result.get("error"):
         raise next(getattr(errors, kind) for kind in kinds if hasattr(errors, kind))(party.result["message"])
     threads, memory = party.result["threads"], party.result["memory"]

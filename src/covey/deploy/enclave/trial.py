@@ -16,6 +16,7 @@ from covey.deploy.plan import Plan, PreparedPlan
 from covey.deploy.site.connection import Connection
 from covey.engine.evaluation import EvaluationBlock, Scores
 from covey.engine.job import Job
+from covey.engine.plan import EnginePlan
 from covey.engine.worker import Block, BlockResult, Broadcast, Worker
 from covey.errors import CoveyError
 from covey.runtime.executor import Executor, Setup
@@ -34,20 +35,21 @@ def try_party(
             import_module("covey.deploy.site.joining")
             Connection(join, credentials, proxy, 0)  # which checks both addresses
             party = given.for_site(credentials.party.name, data)
-            _try_site(party, credentials.party.name)
+            engine, resources = party.prepared.plan(party.options)
+            _try_site(party, engine, credentials.party.name)
         else:
             import_module("covey.deploy.aggregator.serving")
             _try_aggregator(party := given.for_aggregator(data))
-        resources = party.prepared.plan(party.options)[1]
+            resources = party.prepared.plan(party.options)[1]
     except CoveyError as error:
         return {"error": [kind.__name__ for kind in type(error).__mro__], "message": str(error)}
     memory, files = resources.memory + resources.state_bytes, list(map(str, given.files()))
     return {"threads": resources.threads_per_worker, "memory": memory, "files": files}
 
 
-def _try_site(party: PreparedPlan, name: str) -> None:
+def _try_site(party: PreparedPlan, engine: EnginePlan, name: str) -> None:
     prepared, site = party.prepared, party.sites[name]
-    worker = Worker(prepared.job, prepared.plan(party.options)[0])
+    worker = Worker(prepared.job, engine)
     broadcast = prepared.server.broadcast(prepared.server.init(prepared.weights))
     worker(broadcast, Block(1, {site: None}))
     for split, data in prepared.job.splits.items():

@@ -1,9 +1,8 @@
 """Trains a block's clients as one resident stack, and each by itself if that fails."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import groupby
 
 from covey.core import ClientId, Updates, Weights
 from covey.core.memory import is_out_of_memory
@@ -18,6 +17,7 @@ from covey.engine.resident.stack import ResidentStack
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.calls import CallPlan
 from covey.engine.stacked.engine import States, are_finite, concluded, failure_reason, stack_context
+from covey.engine.stacked.feed import lockstep_groups
 from covey.engine.stacked.obstacles import Unstackable
 
 
@@ -47,7 +47,8 @@ class Resident:
         Returns the clients that `reference` had to train, and those with a step that was not replayed, each with the
         reason. After a failure each client gets a stack of its own, so that its draws do not depend on a neighbour.
         """
-        unstacked, uncaptured, groups = dict[ClientId, str](), dict[ClientId, str](), list(self._groups(tasks))
+        unstacked, uncaptured = dict[ClientId, str](), dict[ClientId, str]()
+        groups = list(lockstep_groups(tasks, may_differ=len(self._plan.widths) == 1))
         for group in groups:
             try:
                 updates, states, why = self._train_group(reference, group, weights)
@@ -63,12 +64,6 @@ class Resident:
             uncaptured |= {task.client: why for task in group if why}
             emit(updates, states)
         return unstacked, uncaptured
-
-    def _groups(self, tasks: Sequence[ClientTask]) -> Iterator[list[ClientTask]]:
-        """Yields groups whose batches have one width in each step, each sorted by most steps first."""
-        yield from ([task] for task in tasks if not task.size)
-        ordered = sorted((t for t in tasks if t.size), key=lambda t: (len(t.lengths), t.lengths), reverse=True)
-        yield from (list(group) for _, group in groupby(ordered, lambda t: len(self._plan.widths) == 1 or t.lengths))
 
     def _train_group(
         self, reference: Sequential, group: Sequence[ClientTask], weights: Weights

@@ -1,7 +1,7 @@
 """Sends a stack's batches to the device without waiting for it, as mere row numbers if the data is there."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, repeat, zip_longest
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from covey.engine.device import CPU, sent
 from covey.engine.job import ClientTask
 from covey.engine.objective import Objective
 from covey.engine.stacked.draws import Draws
-from covey.engine.stacked.feed import steps
+from covey.engine.stacked.feed import batch_lengths, batch_starts, steps
 
 _CHUNK_BYTES = 2**26
 _SEED_STRIDE = 0x2545F4914F6CDD1D
@@ -72,7 +72,7 @@ def fixed_steps(
     Without a resident `table`, the host reads a step's batches while the device is still busy with the one before.
     """
     with stage("data"):
-        real = np.array(list(zip_longest(*(task.lengths for task in tasks), fillvalue=0)))
+        real = batch_lengths(tasks)
         sizes, longest = np.array(stack_sizes(capacity)), real.max(1)
         clients = sizes[sizes.searchsorted(np.count_nonzero(real, 1))]
         step, place = np.nonzero(np.arange(clients[0]) < clients[:, None])
@@ -81,7 +81,7 @@ def fixed_steps(
         offsets = offsets * (offsets < lengths[:, None])
         tables: Iterator[Sequence[Tensor]]
         if table and all(task.reader for task in tasks):
-            starts = real.T.cumsum().reshape(real.T.shape).T - real
+            starts = batch_starts(real)
             firsts = np.where(lengths, starts[step, client], starts[0, client])
             rows, tables = np.concatenate([task.rows() for task in tasks])[firsts[:, None] + offsets], repeat(table)
         else:

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from covey.core import Role, SGDSettings, Weights
-from covey.core.memory import is_out_of_memory
-from covey.core.tree import cloned, map_tensors, take_rows, tensors_of, to_device, total_bytes
+from covey.core.tree import map_tensors, take_rows, tensors_of, to_device, total_bytes
 from covey.engine.device import total_memory
 from covey.engine.job import ClientTask, Job
 from covey.engine.replica import Replica
@@ -21,7 +20,7 @@ from covey.engine.resident.feed import row_types
 from covey.engine.resident.gradient import StepResult, client_step
 from covey.engine.resident.program import Program, plain_kernels, trace
 from covey.engine.sequential import Sequential
-from covey.engine.stacked.engine import failure_reason
+from covey.engine.stacked.engine import as_obstacle
 from covey.engine.stacked.feed import require_one_shape
 from covey.engine.stacked.obstacles import Unstackable
 from covey.engine.stacked.probe import check_supported, perturbed
@@ -75,18 +74,18 @@ def plan_resident(job: Job, weights: Weights, device: torch.device) -> ResidentP
     row = map_tensors(lambda tensor: torch.zeros(1, *tensor.shape[1:], dtype=tensor.dtype), batches[0])
     widths = sorted({length for size in np.unique(data.sizes).tolist() for length in schedule.lengths(size)})
     weights = to_device(perturbed(weights, job.model_spec.layout), device)
-    comparison = _Comparison(reference, weights, batches)
+    comparison = _Comparison(reference, _sgd(job), weights, batches)
     plan = _checked_plan(job, comparison, row, widths)
     if job.privacy and plan.programs[widths[-1]].draws:  # draws follow the shapes, so no client may decide those
         if not schedule.batch_size or pair[0].client == pair[1].client:
             raise Unstackable("under privacy a model that draws random numbers needs a batch_size and two clients")
         plan = ResidentPlan(row, widths := [schedule.batch_size], is_masked=True)
-        with _as_obstacle():
-            comparison.check_padded(plan.program(job, widths[0]), widths[0], 1)
+        with as_obstacle():
+            comparison.check_padded(plan.program(job, widths[0]).to(device), widths[0], 1)
     table_bytes = total_bytes(row) * int(data.sizes.sum())
     fits = table_bytes <= total_memory(device) // _TABLE_SHARE
     stays = fits and data.in_round(1) is data and all(map(data._read_ahead, data.client_ids))
-    client_bytes = _client_bytes(reference, weights, pair[0], widths[-1]) + widths[-1] * total_bytes(row)
+    client_bytes = _client_bytes(reference, _sgd(job), weights, pair[0], widths[-1]) + widths[-1] * total_bytes(row)
     return replace(plan, client_bytes=client_bytes, table_bytes=table_bytes * stays)
 
 
@@ -96,10 +95,8 @@ def _sgd(job: Job) -> SGDSettings:
     return sgd
 
 
-def _client_bytes(reference: Sequential, weights: Weights, task: ClientTask, width: int) -> int:
+def _client_bytes(reference: Sequential, sgd: SGDSettings, weights: Weights, task: ClientTask, width: int) -> int:
     """The weights, their gradient and the update, and two copies of the state for checking a capture."""
-    sgd = reference.rule.sgd_settings
-    assert sgd
     vectors = 3 * (1 + bool(sgd.momentum)) + 2 + 2 * bool(sgd.correction)
     with plain_kernels():
         return vectors * total_bytes(weights) + 3 * width * activation_bytes(reference, weights, task)
@@ -107,15 +104,16 @@ def _client_bytes(reference: Sequential, weights: Weights, task: ClientTask, wid
 
 def _checked_plan(job: Job, comparison: "_Comparison", row: Any, widths: Sequence[int]) -> ResidentPlan:
     """Pads unequal batches to one width where that changes nothing, and else has a program for each width."""
+    device = comparison.reference.replica.device
     if len(widths) > 1:
         plan = ResidentPlan(row, widths[-1:], is_masked=True)
-        with suppress(Unstackable), _as_obstacle():
-            comparison.check_padded(plan.program(job, widths[-1]), widths[-1], widths[0])
+        with suppress(Unstackable), as_obstacle():
+            comparison.check_padded(plan.program(job, widths[-1]).to(device), widths[-1], widths[0])
             return plan
     plan = ResidentPlan(row, widths, is_masked=False)
     for width in widths[::-1]:
-        with _as_obstacle():
-            comparison.check(plan.program(job, width), width, width)
+        with as_obstacle():
+            comparison.check(plan.program(job, width).to(device), width, width)
         if len(widths) > _MOST_WIDTHS:
             raise Unstackable(
                 f"its batches come in {len(widths)} sizes, and padding them would change the result, as it does with "
@@ -124,21 +122,12 @@ def _checked_plan(job: Job, comparison: "_Comparison", row: Any, widths: Sequenc
     return plan
 
 
-@contextmanager
-def _as_obstacle() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if is_out_of_memory(error):  # otherwise free memory would decide the plan
-            raise
-        raise Unstackable(failure_reason(error)) from error
-
-
 @dataclass(frozen=True)
 class _Comparison:
     """Two clients with different weights and batches. Every uniform draw is a constant, so that the results compare."""
 
     reference: Sequential
+    sgd: SGDSettings
     weights: Weights
     batches: Sequence[Any]
 
@@ -192,16 +181,12 @@ class _Comparison:
         rows = list(map(torch.stack, zip(*map(tensors_of, batches), strict=True)))
         lengths, shared = torch.full((2,), length, device=device), [*frozen.values(), *start.values()]
         with _exactly(), torch.no_grad():
-            return program.to(device)(stacked, shared, rows, lengths, lengths, lambda _, __, shape: self._draws(shape))
+            return program(stacked, shared, rows, lengths, lengths, lambda _, __, shape: self._draws(shape))
 
     def _eager(self, client: int, batch: Any) -> StepResult:
         reference, tensors, (frozen, start) = self.reference, self._tensors(client), self._shared()
-        sgd = reference.rule.sgd_settings
-        assert sgd
         with _exactly(), FromUniforms(self._draws):
-            return client_step(
-                reference.replica, reference.objective, sgd, tensors | frozen, start, cloned(batch), None
-            )
+            return client_step(reference.replica, reference.objective, self.sgd, tensors | frozen, start, batch, None)
 
     def _draws(self, shape: Sequence[int]) -> Tensor:
         return torch.full(list(shape), _EVERY_DRAW, dtype=torch.float32, device=self.reference.replica.device)

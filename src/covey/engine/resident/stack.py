@@ -14,6 +14,7 @@ from covey.engine.resident.feed import FixedStep, row_types
 from covey.engine.resident.program import Program
 from covey.engine.resident.replay import Replays
 from covey.engine.stacked.copies import Copies
+from covey.engine.stacked.feed import SHAPES_DIFFER
 from covey.engine.stacked.obstacles import Unstackable
 from covey.engine.stacked.stack import StackContext
 from covey.engine.stacked.updates import StackedUpdates
@@ -76,7 +77,7 @@ class ResidentStack:
     def _load(self, step: FixedStep) -> None:
         (clients, width), capacity = step.rows.shape, len(self._loss_sums)
         if row_types(step.table) != row_types(self._row):
-            raise Unstackable("its batches differ in shape, which padding to a fixed length would avoid")
+            raise Unstackable(SHAPES_DIFFER)
         if width not in self._batches:
             self._batches[width] = [column.new_empty(capacity * width, *column.shape[1:]) for column in step.table]
         rows = step.rows.flatten()

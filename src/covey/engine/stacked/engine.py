@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 
 from covey.core import ClientId, Layout, Role, Slot, State, Update, Updates, Weights
 from covey.core.memory import is_out_of_memory
@@ -12,6 +12,7 @@ from covey.core.update import LARGEST_SQUARE, fault, is_finite, merged
 from covey.engine.job import ClientTask, Needs
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.calls import CallPlan
+from covey.engine.stacked.feed import lockstep_groups
 from covey.engine.stacked.obstacles import SharedDraws, Unfactorable, Unstackable
 from covey.engine.stacked.shortcut import one_pass
 from covey.engine.stacked.stack import Stack, StackContext
@@ -108,10 +109,7 @@ class Stacked:
 
     def _groups(self, tasks: Sequence[ClientTask]) -> Iterator[Sequence[ClientTask]]:
         """Yields groups of clients that fit in one stack, each sorted by most steps first."""
-        yield from ([task] for task in tasks if not task.size)
-        ordered = sorted((t for t in tasks if t.size), key=lambda t: (len(t.lengths), t.lengths), reverse=True)
-        for _, peers in groupby(ordered, lambda task: self.probe_result.keeps_examples_apart or task.lengths):
-            group = list(peers)
+        for group in lockstep_groups(tasks, may_differ=self.probe_result.keeps_examples_apart):
             layout, vectors = self.reference.replica.layout, self.reference.rule.client_vectors
             client_bytes = self.probe_result.client_bytes(layout, group[0].lengths, vectors)
             capacity = max(1, STACK_BYTES // client_bytes)
@@ -182,6 +180,17 @@ def concluded(
 
     with stage("encoding"):
         return Updates(merged(rows()) if merges else rows()), states
+
+
+@contextmanager
+def as_obstacle() -> Iterator[None]:
+    """Turns a probe's error into `Unstackable`, with the reason in a user's terms."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):  # otherwise free memory would decide the plan
+            raise
+        raise Unstackable(failure_reason(error)) from error
 
 
 def failure_reason(error: Exception) -> str:

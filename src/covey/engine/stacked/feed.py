@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import accumulate, pairwise, zip_longest
+from itertools import accumulate, groupby, pairwise, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from covey.core.tree import has_dense_rows, map_leaves, take_rows, tensors_of
 from covey.engine.job import ClientTask
 from covey.engine.stacked.draws import Draws
 from covey.engine.stacked.obstacles import Unstackable
+
+SHAPES_DIFFER = "its batches differ in shape, which padding to a fixed length would avoid"
 
 
 class Step(NamedTuple):
@@ -30,9 +32,26 @@ class Step(NamedTuple):
         return [slice(start, start + length) for start, length in zip(starts, self.lengths, strict=False)]
 
 
+def lockstep_groups(tasks: Sequence[ClientTask], *, may_differ: bool) -> Iterator[list[ClientTask]]:
+    """Yields each empty client alone, and then the others by most steps first: together, or by their batch lengths."""
+    yield from ([task] for task in tasks if not task.size)
+    ordered = sorted((t for t in tasks if t.size), key=lambda t: (len(t.lengths), t.lengths), reverse=True)
+    yield from (list(group) for _, group in groupby(ordered, lambda task: may_differ or task.lengths))
+
+
+def batch_lengths(tasks: Sequence[ClientTask]) -> NDArray[Any]:
+    """Returns them by step and client, with 0 for a client that has finished."""
+    return np.array(list(zip_longest(*(task.lengths for task in tasks), fillvalue=0)))
+
+
+def batch_starts(lengths: NDArray[Any]) -> NDArray[Any]:
+    """Returns where each of those batches begins, among the clients' rows laid end to end."""
+    return np.asarray(lengths.T.cumsum().reshape(lengths.T.shape).T - lengths)
+
+
 def steps(tasks: Sequence[ClientTask], draws: Draws | None = None, *, padded: bool) -> Iterator[Step]:
     """Yields each step's batch. `tasks` are sorted by most steps first, so the active clients are always a prefix."""
-    lengths = np.array(list(zip_longest(*(task.lengths for task in tasks), fillvalue=0)))
+    lengths = batch_lengths(tasks)
     widths = (lengths > 0) * lengths.max(1, keepdims=True) if padded else lengths
     are_plain = all(task.reader and task.reader.serves(task.client, sum(task.lengths)) for task in tasks)
     read = _gathered if are_plain else partial(_joined, draws=draws)
@@ -46,8 +65,7 @@ def _gathered(tasks: Sequence[ClientTask], widths: NDArray[Any], lengths: NDArra
     assert tasks[0].reader
     with stage("data"):
         rows = np.concatenate([task.rows() for task in tasks])
-        starts = lengths.T.cumsum().reshape(lengths.T.shape).T - lengths
-        batch = tasks[0].reader.take(rows[_padded_indices(starts, widths, lengths)])
+        batch = tasks[0].reader.take(rows[_padded_indices(batch_starts(lengths), widths, lengths)])
     return [take_rows(batch, slice(*bounds)) for bounds in pairwise([0, *widths.sum(1).cumsum().tolist()])]
 
 
@@ -74,7 +92,7 @@ def _joined(
 
 def require_one_shape(batches: Sequence[Any]) -> None:
     if len({tuple(tensor.shape[1:] for tensor in tensors_of(batch)) for batch in batches}) > 1:
-        raise Unstackable("its batches differ in shape, which padding to a fixed length would avoid")
+        raise Unstackable(SHAPES_DIFFER)
 
 
 def _padded_indices(starts: NDArray[Any], widths: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:

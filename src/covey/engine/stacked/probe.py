@@ -24,7 +24,14 @@ from covey.engine.deferred import nothing_deferred
 from covey.engine.job import ClientTask, Job, Needs
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.calls import CallPlan, plan_calls
-from covey.engine.stacked.engine import STACK_BYTES, ProbeResult, failure_reason, stack_context, train_stack
+from covey.engine.stacked.engine import (
+    STACK_BYTES,
+    ProbeResult,
+    as_obstacle,
+    failure_reason,
+    stack_context,
+    train_stack,
+)
 from covey.engine.stacked.feed import require_one_shape
 from covey.engine.stacked.joint import are_close
 from covey.engine.stacked.obstacles import NeedsAutograd, Unstackable
@@ -40,13 +47,8 @@ def probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTask], j
     check_supported(reference)
     weights = perturbed(weights, reference.replica.layout)
     pair = [replace(task, key=_KEY.fold(index)) for index, task in enumerate(pair)]
-    try:
-        with warnings.catch_warnings(action="ignore"), torch_kernels_only():
-            return _run_probe(_with_sensitive_lr(reference, weights, pair[0]), weights, pair, job)
-    except Exception as error:
-        if is_out_of_memory(error):  # otherwise free memory would decide the engine
-            raise
-        raise Unstackable(failure_reason(error)) from error
+    with as_obstacle(), warnings.catch_warnings(action="ignore"), torch_kernels_only():
+        return _run_probe(_with_sensitive_lr(reference, weights, pair[0]), weights, pair, job)
 
 
 def _with_sensitive_lr(reference: Sequential, weights: Weights, task: ClientTask) -> Sequential:
