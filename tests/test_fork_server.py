@@ -52,6 +52,7 @@ def test_pools_share_one_server_that_has_one_thread_and_none_of_the_callers_file
         server = psutil.Process(in_worker(os.getppid))
         assert call(os.getppid) == [server.pid] * 2
     assert (server.ppid(), server.num_threads(), server.children(), server.cwd()) == (os.getpid(), 1, [], "/")
+    wait_until(lambda: server.num_fds() <= 4, 5)  # it closes a status socket just after it has answered on it
     files = [str(link.readlink()).partition(":")[0] for link in Path(f"/proc/{server.pid}/fd").iterdir()]
     assert sorted(files) == ["/dev/null"] * 3 + ["socket"]
 
