@@ -13,7 +13,7 @@ def main(job: Job) -> None:
             experiment.task,
             dict(zip(experiment.data.client_ids, Workload.read(job.exported).clients(job.exported), strict=True)),
         )
-        own = {"task": None, "model": task.model, "loss": task.loss} if task else {}
+        own = {"task": None, "model": task.model_function, "loss": task.loss} if task else {}
         experiment = experiment.replace(data=clients, test=None, validation=None, **own)
     clock = Clock(job)
     resources = covey.Resources(workers=job.workers, device=job.device)

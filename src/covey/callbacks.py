@@ -157,7 +157,8 @@ class KeepBest(_MetricMonitor):
         """Saves the best model. The previous best's local tensors are deleted only after that has succeeded."""
         index = self._states.index() if self._states else None
         if run.folder and self.model is not None:
-            RunFolder(run.folder).write_model(self.model, self._notes | run._saved.lineage.notes, BEST)
+            notes = self._notes | run._saved.lineage.notes
+            RunFolder(run.folder).write_model(self.model, run._model_spec.saving, notes, BEST)
         if self._states and index:
             self._states.prune([index])
 

@@ -1,8 +1,10 @@
 """Metrics to pass as `metrics=`, or to name in a file as "covey.metrics:top5"."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from covey.core import PooledMetric
@@ -10,7 +12,7 @@ from covey.core.part import Count
 from covey.core.tree import logits_of, outline
 from covey.errors import DataError
 
-__all__ = ["MultiLabel", "top5"]
+__all__ = ["MultiLabel", "Perplexity", "top5"]
 
 
 def top5(output: Tensor, target: Tensor) -> Tensor:
@@ -57,3 +59,28 @@ class MultiLabel(PooledMetric):
             "f1": 2 * right[:, zero] / (predicted[:, zero] + true),
             "average_precision": (counts[:, 1] * precisions).sum(1) / true,
         }
+
+
+class Perplexity(PooledMetric):
+    """`perplexity`: exp of the mean cross-entropy over all tokens that are not `ignored`, pooled and not averaged.
+
+    The targets are the tokens to predict. Only the labels that a causal model from transformers was given are shifted,
+    as that model does.
+    """
+
+    ignored: int = -100
+
+    def counts(self, output: Any, target: Tensor) -> Tensor:
+        """Returns the summed cross-entropy, and the number of tokens."""
+        scores = logits_of(output)
+        if scores.shape[:-1] != target.shape:  # the classes come second
+            scores = scores.movedim(1, -1)
+        if "CausalLM" in type(output).__name__ and output.loss is not None:
+            target = F.pad(target[:, 1:], (0, 1), value=self.ignored)
+        counted = target != self.ignored
+        losses = F.cross_entropy(scores[counted].float(), target[counted], reduction="none")
+        return torch.stack([losses.double().sum(), counted.sum()])
+
+    def figures(self, counts: Tensor) -> Mapping[str, float]:
+        total, tokens = counts
+        return {"perplexity": (total / tokens).exp().item()}

@@ -1,4 +1,7 @@
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from typing import Any, ClassVar, Self
 
 import torch
@@ -6,15 +9,15 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from covey.client.scheduled import Scheduled
-from covey.core import Batch, ClientContext, ClientRule, Outcome, Role, SGDSettings
-from covey.core.part import Fraction, Function, NonNegative, Optimizer, Positive
+from covey.core import Batch, ClientContext, ClientRule, Outcome, Role, Schedule, SGDSettings
+from covey.core.part import Count, Fraction, Function, NonNegative, Optimizer, Positive
 from covey.core.rate import Rate, rate_in
 from covey.core.references import bind
 from covey.core.tree import outline
 from covey.errors import SettingsError
 
 Step = Callable[[Callable[[], Tensor]], None]
-"""Takes one optimiser step on the loss that its argument computes."""
+"""Takes one optimiser step. Its argument computes the gradients, and returns the loss."""
 
 
 class LocalSGD(Scheduled):
@@ -28,6 +31,7 @@ class LocalSGD(Scheduled):
     """
 
     kind: ClassVar[str] = "local-sgd"
+    leaves_frozen: ClassVar[bool] = True
     lr: Rate
     momentum: Fraction = 0.0
     weight_decay: NonNegative = 0.0
@@ -35,6 +39,8 @@ class LocalSGD(Scheduled):
     optimizer: Optimizer | None = None
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     keep_state: bool = False
+    accumulation_steps: Count = 1
+    """The batches whose gradients add up to one step, as if they were one large batch. `steps` counts steps."""
     step_decay: Positive = 1.0
     """Within a round, step s has the rate lr * step_decay^s."""
     penalty: Function | None = None
@@ -49,12 +55,18 @@ class LocalSGD(Scheduled):
             bind(self.optimizer, self._arguments(), positional=1)
         elif self.options:
             raise ValueError("options are for a torch optimiser. Add optimizer='sgd', or another.")
+        if self.accumulation_steps > 1 and self.optimizer is torch.optim.LBFGS:
+            raise ValueError("L-BFGS goes through a batch several times, so it cannot accumulate. Raise batch_size.")
         return self
+
+    @property
+    def schedule(self) -> Schedule:
+        return replace(super().schedule, steps=self.steps and self.steps * self.accumulation_steps)
 
     @property
     def sgd_settings(self) -> SGDSettings | None:
         uses_torch = self.optimizer or (self.keep_state and self.momentum) or self.step_decay != 1
-        if uses_torch:
+        if uses_torch or self.accumulation_steps > 1:
             return None
         lr = rate_in(self.lr, 1)
         return SGDSettings(lr, self.momentum, self.weight_decay, self.max_grad_norm, self._proximal, self.penalty)
@@ -65,7 +77,7 @@ class LocalSGD(Scheduled):
 
     def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
         rule, examples = super().centralized(cohort, mean_size)
-        return rule.replace(keep_state=True, step_decay=1.0), examples
+        return rule.replace(keep_state=True, step_decay=1.0), examples * (self.accumulation_steps if self.steps else 1)
 
     def train(self, model: nn.Module, batches: Iterable[Batch], context: ClientContext) -> Outcome:
         parameters = list(context.parameters)
@@ -78,8 +90,20 @@ class LocalSGD(Scheduled):
             optimizer.state.update({parameters[int(index)]: state for index, state in context.state.items()})
             step = self._optimizer_step(optimizer, parameters, starts)
         penalized = self._penalized(model)
-        for inputs, targets in batches:
-            step(lambda: penalized(context.loss(context.forward(model, inputs), targets)))  # noqa: B023 (called at once)
+
+        def backward(inputs: Any, targets: Any) -> Tensor:
+            loss = penalized(context.loss(context.forward(model, inputs), targets))
+            loss.backward()  # `autograd.grad` would miss what lies behind a reentrant checkpoint
+            return loss
+
+        def accumulate(*first: Any) -> Tensor:
+            loss = _accumulate(model, chain([first], islice(remaining, self.accumulation_steps - 1)), context)
+            if self.penalty:
+                penalized(loss).backward()
+            return loss
+
+        for inputs, targets in (remaining := iter(batches)):
+            step(partial(backward if self.accumulation_steps == 1 else accumulate, inputs, targets))
         kept = optimizer.state_dict()["state"] if optimizer and self.keep_state else {}
         return Outcome({"loss": context.mean_loss()}, state={str(index): state for index, state in kept.items()})
 
@@ -106,10 +130,10 @@ class LocalSGD(Scheduled):
         return {"lr": rate_in(self.lr, 1), **given, **self.options}
 
     def _optimizer_step(self, optimizer: Any, parameters: list[Tensor], starts: dict[int, Tensor]) -> Step:
-        def step(compute_loss: Callable[[], Tensor]) -> None:
+        def step(backward: Callable[[], Tensor]) -> None:
             def closure() -> Tensor:  # L-BFGS calls it several times
                 optimizer.zero_grad()
-                (loss := compute_loss()).backward()
+                loss = backward()
                 if self.max_grad_norm:
                     nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
                 if not starts:
@@ -126,11 +150,25 @@ class LocalSGD(Scheduled):
         return step
 
 
+def _accumulate(model: nn.Module, batches: Iterable[Batch], context: ClientContext) -> Tensor:
+    """Computes the gradients of these batches' joint loss, in which a mean's every term counts the same."""
+    total, divisor = torch.zeros(()), 0.0
+    for inputs, targets in batches:
+        loss = context.loss(context.forward(model, inputs), targets)
+        if (terms := context.loss_terms()) != 0:
+            (weighted := loss * (terms or 1)).backward()
+            total, divisor = total + weighted.detach(), divisor + (terms or 0)
+    for parameter in context.parameters:
+        if divisor and parameter.grad is not None:
+            parameter.grad.div_(divisor)
+    return total / (divisor or 1)
+
+
 def _sgd_step(sgd_settings: SGDSettings, parameters: list[Tensor], starts: dict[int, Tensor]) -> Step:
     velocities: list[Tensor | None] = [None] * len(parameters)
 
-    def step(compute_loss: Callable[[], Tensor]) -> None:
-        compute_loss().backward()  # `autograd.grad` would miss what lies behind a reentrant checkpoint
+    def step(backward: Callable[[], Tensor]) -> None:
+        backward()
         indexed = enumerate(parameter.grad for parameter in parameters)
         gradients = {i: grad if sgd_settings.is_plain else grad.to_dense() for i, grad in indexed if grad is not None}
         with torch.no_grad():

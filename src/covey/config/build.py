@@ -121,6 +121,8 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
         built["task"] = _resolve_paths(folder, task)
     with located(f"{name}, [data]"):  # last, since it is slow
         source = built["data"]
+        if task and task.text_columns:
+            source = source.replace(text_columns=task.text_columns)
         splits, fitted = (
             (load(source, head.seed, bool(task)), None) if load else source.load(folder, head.seed, for_task=bool(task))
         )

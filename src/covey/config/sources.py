@@ -183,7 +183,7 @@ class Data(Reading, data.Supervised):
         else:
             return self._opened(path)
         if not is_hugging_face(loaded):
-            self._refuse(Reading, self.source)
+            self._refuse(Reading, self.source, but="text_columns")
             if self.splits:
                 raise SettingsError(f"splits does not apply to {self.source}. Leave it out.")
         return self._named(loaded)

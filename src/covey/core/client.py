@@ -118,6 +118,8 @@ class ClientContext:
     """The state of the rule's server half. Never change it in place."""
     mean_loss: Callable[[], float] = float
     """Returns the mean of `loss` over the batches so far. It does not depend on how they were cut."""
+    loss_terms: Callable[[], float | None] = lambda: None
+    """Returns what this batch's loss is a mean over, such as its tokens, or None if it is a sum."""
 
     @cached_property
     def generator(self) -> torch.Generator:
@@ -142,9 +144,12 @@ class ClientRule(Stateful):
     It may have a server half: `init` gives its state, each client is sent that, and `after_round` updates it.
     """
 
-    promises: ClassVar[Mapping[str, tuple[str, ...]]] = {"sgd_settings": ("train",)}
+    promises: ClassVar[Mapping[str, tuple[str, ...]]] = {"sgd_settings": ("train",), "leaves_frozen": ("train",)}
     client_vectors: ClassVar[int] = 0
     """How many vectors of the model's size a client keeps."""
+
+    leaves_frozen: ClassVar[bool] = False
+    """Whether `train` itself never writes to a frozen tensor, so that those need no restoring between clients."""
 
     uses_loss: ClassVar[bool] = True
     """Whether it passes batches through the model and the experiment's loss, which are then checked before round 1."""

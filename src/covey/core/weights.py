@@ -10,12 +10,15 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from covey.core.base_model import BaseModel, base_tensors
 from covey.core.tree import dense_parts
 from covey.errors import SettingsError
 
 _COMPILED = "_orig_mod."
 EXTRA_STATE = "extra_state"
 """The note in a model's file that holds, as JSON, the entries of its state dict that are no tensors."""
+BASE_MODEL = "covey_base_model"
+"""The note that names the pretrained model whose frozen tensors the file leaves out."""
 
 
 def extra_state(module: nn.Module) -> dict[str, Any]:
@@ -64,21 +67,25 @@ def read_weights(path: Path) -> dict[str, Any]:
     try:
         tensors = safetensors.torch.load(content := file.read_bytes())
         notes = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}
-        return {**restored(tensors), **json.loads(notes.get(EXTRA_STATE, "{}"))}
+        base = {f"%{BASE_MODEL}": BaseModel(**json.loads(notes[BASE_MODEL]))} if BASE_MODEL in notes else {}
+        return {**restored(tensors), **json.loads(notes.get(EXTRA_STATE, "{}")), **base}
     except OSError as error:
         raise SettingsError(
             f"Cannot read the weights in {file}: {error.strerror}. Name a run folder or a safetensors file."
         ) from None
-    except (SafetensorError, ValueError):
+    except (SafetensorError, TypeError, ValueError):
         raise SettingsError(
             f"{file} is not a whole safetensors file. Covey unpickles nothing, so convert a .pt file with "
             "safetensors.torch.save_file(torch.load(path), new_path)."
         ) from None
 
 
-def load_weights(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """`load_state_dict`, except that tied weights may be stored under just one of their names."""
-    state = module.state_dict(keep_vars=True)
+def load_weights(module: nn.Module, saved: Mapping[str, Any]) -> None:
+    """`load_state_dict`, except that tied weights may have just one name, and a base model only its digest."""
+    state, saved = module.state_dict(keep_vars=True), dict(saved)
+    if base := saved.pop(f"%{BASE_MODEL}", None):
+        base.require(BaseModel.of(module))
+        saved = base_tensors(module) | saved
     # `torch.compile` puts its mark into the names, and the same model may be loaded with or without it.
     names = {name.replace(_COMPILED, ""): name for name in state}
     saved = {names.get(name.replace(_COMPILED, ""), name): tensor for name, tensor in saved.items()}

@@ -81,6 +81,23 @@ class Arrays(Examples):
         return _as_numpy(self._columns[1])
 
 
+class NamedArrays(Arrays):
+    """Holds a dict of columns, and returns batches that are dicts."""
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        super().__init__({name: _messages_kept_whole(column) for name, column in columns.items()}, ())
+
+    def take(self, rows: Rows, key: Key) -> Batch:
+        return super().take(rows, key)[0]
+
+
+def _messages_kept_whole(column: Any) -> Any:
+    """Keeps text, and lists of dicts, as Python objects. NumPy would pad the one and make a matrix of the other."""
+    first = column[0] if isinstance(column, list) and column else None
+    is_object = isinstance(first, str) or (isinstance(first, list) and any(isinstance(item, Mapping) for item in first))
+    return np.fromiter(column, object) if is_object else column
+
+
 class Images(Arrays):
     """Stores images as bytes, in a quarter of the memory, and returns them as float32 in [0, 1]."""
 
@@ -178,7 +195,7 @@ class Selection(Examples):
 
 
 def as_examples(dataset: Any, collate: Collate | None = None) -> Examples:
-    """Wraps a pair `(inputs, targets)` of arrays, or anything with `__len__` and `__getitem__`, as `Examples`."""
+    """Wraps a pair `(inputs, targets)`, a dict of columns, or anything with `__len__` and `__getitem__`."""
     if collate is None:
         if isinstance(dataset, Examples):
             return dataset
@@ -186,7 +203,12 @@ def as_examples(dataset: Any, collate: Collate | None = None) -> Examples:
             return Arrays(*dataset.tensors)
         if type(dataset) is Subset:
             return Selection(as_examples(dataset.dataset), np.array([int(row) for row in dataset.indices], np.int64))
-    is_list_of_items = isinstance(dataset, list) and all(isinstance(item, tuple) for item in dataset[:2])
+        if isinstance(dataset, Mapping) and dataset:
+            return NamedArrays(dataset)
+    is_list_of_items = isinstance(dataset, list) and (
+        all(isinstance(item, tuple) for item in dataset[:2])
+        or all(isinstance(item, Mapping) and item.keys() == dataset[0].keys() for item in dataset[:2])
+    )
     if isinstance(dataset, tuple | list) and len(dataset) == 2 and not is_list_of_items:
         return Arrays(*dataset) if collate is None else Items(list(zip(*dataset, strict=True)), collate)
     is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")

@@ -33,6 +33,8 @@ class Reading(Record):
     """What stands for a missing value in a table, besides the usual marks."""
     verbatim: Names = ()
     """Columns of a table to keep exactly as written: not trimmed, not read as numbers, and no client ids merged."""
+    text_columns: Names = ()
+    """Like `verbatim`, for those of these columns that the source has. A task sets it."""
     require: Names = ()
     """Rows of a table that lack a value in one of these columns are left out, and counted."""
     shapes: dict[str, tuple[Count, ...]] = {}  # noqa: RUF012 (pydantic copies defaults)
@@ -45,5 +47,5 @@ class Reading(Record):
     def only(self, format: str, *allowed: str) -> None:
         """Rejects any option that is set but is not `allowed` for this format."""
         for name, field in Reading.model_fields.items():
-            if getattr(self, name) != field.default and name not in (*allowed, "image_size"):
+            if getattr(self, name) != field.default and name not in (*allowed, "image_size", "text_columns"):
                 raise SettingsError(f"{name} does not apply to {format}. Leave it out.")

@@ -17,7 +17,8 @@ from covey.data.views import DataView, FederatedData
 from covey.errors import SettingsError
 
 Recipe: TypeAlias = Mapping[str, Any]
-"""JSON with the `source` digest, the hold-out `cuts` in order, the `partition_seed` and the `preprocessing`."""
+"""JSON with the `source` digest, the hold-out `cuts` in order, the `partition_seed`, the `preprocessing`, and the
+settings that a `task` can take from the data."""
 
 _Share = ShareOfEach | ShareOfClients | ShareOfExamples
 _MOST_LISTED = 10_000

@@ -32,7 +32,7 @@ _SHARED_DATA_KEYS = (*Supervised.model_fields, "map", "augment", "max_examples",
 _SPLITS = ("data", "validation", "test")
 _MEANINGS = {
     "shapes": "the model's tensors have other names, shapes or roles",
-    "frozen weights": "the model's frozen tensors have other values",
+    "frozen weights": "the model's frozen tensors have other values, so give all parties the same base model",
 }
 
 

@@ -1,21 +1,27 @@
 """A specification from which any process builds an identical model."""
 
 import copy
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from covey.core import Key, Layout, Role, Weights
+from covey.core import Key, Layout, Role, Slot, Weights
+from covey.core.base_model import BaseModel, Saving, adapter_holds, base_tensors
+from covey.core.fixed import FixedTensors
 from covey.core.randomness import forked_globals
 from covey.core.references import name_of, users_traceback
+from covey.core.tree import total_bytes
 from covey.core.weights import extra_state
 from covey.engine.objective import call
 from covey.errors import CoveyError, SettingsError
+
+_LARGE_TENSOR, _LARGE_TOTAL = 2**16, 2**22
+"""The bytes from which a parameter is large, and which all such must add up to."""
 
 
 @dataclass(frozen=True)
@@ -54,21 +60,31 @@ class _Factory:
         return module
 
 
-def _copy(module: nn.Module) -> nn.Module:
-    """Copies a module. `deepcopy` alone refuses the computed weights that `weight_norm` and pruning keep."""
+def _copy(module: nn.Module, hollow: Iterable[Tensor] = ()) -> nn.Module:
+    """Copies a module, with empty parameters in place of the `hollow` ones."""
     attributes = (value for layer in module.modules() for value in vars(layer).values())
+    # `deepcopy` alone refuses the computed weights that `weight_norm` and pruning keep.
     computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
-    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in computed})
+    copies = {id(tensor): tensor.detach().clone() for tensor in computed}
+    copies |= {id(tensor): nn.Parameter(tensor.new_empty(0), tensor.requires_grad) for tensor in hollow}
+    return copy.deepcopy(module, copies)
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     factory: _Factory
     layout: Layout
-    fixed: Mapping[str, Tensor]
-    """The frozen tensors, and the initial values of each client's local tensors."""
+    fixed: FixedTensors
     extra_state: Mapping[str, Any]
     """What the modules' `get_extra_state` returned. Like their other attributes, it is the same for every client."""
+    is_hollow: bool
+    """Whether the factory leaves out the large parameters, so that no process but the first loads frozen ones."""
+    saving: Saving
+    function: Callable[[], Any] | None = None
+    """The user's function. It stays in this process, since it may hold the whole model."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"function": None}
 
     @torch.no_grad()
     def build(self, weights: Weights | None = None, local: Mapping[str, Tensor] | None = None) -> nn.Module:
@@ -77,10 +93,17 @@ class ModelSpec:
             module = self.factory()
         for name, state in self.extra_state.items():
             module.get_submodule(name.rpartition(".")[0]).set_extra_state(copy.deepcopy(state))
+        large = self.fixed.large_copies()
         for slot in self.layout.slots:
-            slot.resized(slot.of(module))
-        for slot in self.layout[Role.FROZEN] + self.layout[Role.LOCAL]:
-            slot.of(module).copy_((local if local and slot.role is Role.LOCAL else self.fixed)[slot.name])
+            if slot.name in large:
+                slot.of(module).data = large[slot.name]
+            elif slot.role in (Role.FROZEN, Role.LOCAL):
+                values = local if local and slot.role is Role.LOCAL else self.fixed
+                slot.resized(slot.of(module)).copy_(values[slot.name])
+            elif slot.is_parameter and slot.of(module).shape != slot.shape:  # it is hollow
+                slot.of(module).data = torch.zeros(slot.shape, dtype=slot.dtype)
+            else:
+                slot.resized(slot.of(module))
         for slot in self.layout[Role.FROZEN]:
             slot.of(module).requires_grad_(False)
         if weights is not None:
@@ -98,22 +121,62 @@ def make_model_spec(
 ) -> tuple[ModelSpec, Weights]:
     """Returns the spec of `model` and its initial weights: built with the seed `key`, then passed to `initialize`.
 
-    `check_size` may refuse the model while there is only one copy of it.
+    `check_size` may refuse the model while there is only one copy of it. A function that is marked `is_copyable` is
+    called only once, and all other modules are copies of its result.
     """
     function = (lambda: model) if isinstance(model, nn.Module) else model
-    factory = _Factory(function, key, inputs)
-    with forked_globals(key):
+    factory, is_copyable = _Factory(function, key, inputs), getattr(function, "is_copyable", False)
+    factory = factory if is_copyable else _tried(factory, layout_of, check_size)
+    module = factory()
+    base, unsaved = BaseModel.of(module), base_tensors(module)
+    versions = [tensor._version for tensor in unsaved.values()]
+    with forked_globals(key.fold("initialize")):
+        initialize(module)
+    layout = layout_of(module)
+    check_size(layout)
+    # A base model is left out of saved files only if the function alone brings it back.
+    is_untouched = versions == [tensor._version for tensor in unsaved.values()]
+    is_frozen = unsaved.keys() <= {name for slot in layout[Role.FROZEN] for name in slot.names}
+    if not (is_frozen and (is_untouched or BaseModel.of(module) == base)):
+        unsaved = {}
+    frozen, trained = (_large(module, layout[role]) for role in (Role.FROZEN, Role.TRAINED))
+    tensors = {slot.name: slot.of(module).detach() for slot in layout[Role.FROZEN] + layout[Role.LOCAL]}
+    if is_hollow := is_copyable or (factory.reuses_tensors and bool(frozen)):
+        template = _copy(module, hollow=(frozen | trained).values())
+        factory = _Factory(lambda: template, key, inputs, reuses_tensors=True)
+    saving = Saving(base, set(unsaved), has_adapter=bool(unsaved) and adapter_holds(module, layout))
+    fixed = FixedTensors.of(tensors, set(frozen))
+    return ModelSpec(factory, layout, fixed, extra_state(module), is_hollow, saving, function), layout.read(module)
+
+
+def _tried(
+    factory: _Factory, layout_of: Callable[[nn.Module], Layout], check_size: Callable[[Layout], None]
+) -> _Factory:
+    """Calls the function twice, since `lambda: net` returns the user's own module, which must not be trained."""
+    with forked_globals(factory.key):
         first = factory.call_function()
         if not any(map(is_lazy, chain(first.parameters(), first.buffers()))):
             check_size(layout_of(first))
         second = factory.call_function()
-    # `lambda: net` returns the user's module itself, which training must not change.
-    if {id(tensor) for tensor in first.parameters()} & {id(tensor) for tensor in second.parameters()}:
-        factory = _Factory(function, key, inputs, reuses_tensors=True)
-    del first, second
-    module = factory()
-    with forked_globals(key.fold("initialize")):
-        initialize(module)
-    layout = layout_of(module)
-    fixed = {slot.name: slot.of(module).detach() for slot in layout[Role.FROZEN] + layout[Role.LOCAL]}
-    return ModelSpec(factory, layout, fixed, extra_state(module)), layout.read(module)
+    return replace(
+        factory, reuses_tensors=not set(map(id, first.parameters())).isdisjoint(map(id, second.parameters()))
+    )
+
+
+def _large(module: nn.Module, slots: Iterable[Slot]) -> dict[str, Tensor]:
+    """Returns the large parameters among these. One that overlaps another tensor must stay where it is."""
+    attributes = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+    tensors = {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers(), attributes)}
+    dense = [each for each in tensors.values() if type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided]
+    overlapping = set[int]()
+    for one, following in pairwise(sorted(dense, key=Tensor.data_ptr)):
+        if one.data_ptr() + one.nbytes > following.data_ptr():
+            overlapping |= {id(one), id(following)}
+    given = {slot.name: slot.of(module) for slot in slots}
+    large: dict[str, Tensor] = {
+        name: tensor
+        for name, tensor in given.items()
+        if type(tensor) is nn.Parameter and tensor.layout is torch.strided and tensor.is_contiguous()
+        if tensor.nbytes >= _LARGE_TENSOR and id(tensor) not in overlapping
+    }
+    return large if total_bytes(large) >= _LARGE_TOTAL else {}

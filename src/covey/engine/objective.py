@@ -36,6 +36,8 @@ class Conventions:
     """Whether the loss of a batch is the sum of its examples' losses."""
     loss_in_model: bool = False
     """Whether the forward pass calls cross-entropy itself, as models from `transformers` do when given labels."""
+    returns_loss: bool = False
+    """Whether the output's `loss` takes the place of the default one."""
     lists_inputs: bool = False
     """Whether the inputs are a list with an entry for each example, which must not be unpacked into arguments."""
     has_dense_rows: bool = True
@@ -55,9 +57,13 @@ class BatchLoss(NamedTuple):
 
 
 def as_pair(batch: Batch) -> tuple[Any, Any]:
+    """A dict with `labels`, as transformers takes it, is the inputs as a whole."""
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return batch, batch["labels"]
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise DataError(
-            f"A batch should be a pair (inputs, targets), but is {outline(batch)}. Reshape it with data.map(function)."
+            f"A batch should be a pair (inputs, targets) or a dict with labels, but is {outline(batch)}. "
+            "Reshape it with data.map(function)."
         )
     return batch[0], batch[1]
 
@@ -88,8 +94,14 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return _unwrapped(children[0]) if passes_on else model
 
 
+def returned_loss(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return loss if isinstance(loss, Tensor) else None
+
+
 class Objective:
     def __init__(self, loss: Loss, layout: Layout, conventions: Conventions, device: torch.device = CPU) -> None:
+        loss = (lambda output, _: returned_loss(output)) if conventions.returns_loss else loss  # type: ignore[assignment, return-value]
         self._loss, self._device = loss_on_device(loss, device), None if device == CPU else device
         floats = {slot.dtype for slot in layout.slots if slot.is_parameter and slot.dtype.is_floating_point}
         self._dtype = floats.pop() if len(floats) == 1 else None  # a model of mixed types does its own casting
@@ -178,6 +190,14 @@ class LossMeter:
         loss = self._objective.loss(output, targets, self._examples)
         self._first = self._first or [BatchLoss(loss.value.detach(), loss.divisor, loss.is_sum)]
         return loss.value
+
+    @property
+    def has_no_terms(self) -> bool:
+        """Whether all of the batches' targets were ignored. Call `mean` first."""
+        return not self._divisor
+
+    def terms(self) -> float | None:
+        return None if self._first[0].is_sum else float(self._first[0].divisor)
 
     def mean(self) -> float:
         self._end_batch()

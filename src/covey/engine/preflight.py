@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from covey.core import ClientId, Key, PoisonContext, PooledMetric, Weights
@@ -23,7 +24,7 @@ from covey.engine.blame import blamed_on
 from covey.engine.evaluation import accuracy, accuracy_in_loss, metric_values
 from covey.engine.job import Job
 from covey.engine.losses import IGNORED, LossWatch
-from covey.engine.objective import Conventions, as_pair
+from covey.engine.objective import Conventions, as_pair, returned_loss
 from covey.engine.replica import Replica
 from covey.engine.trial import first_readable, largest_clients
 from covey.errors import CoveyError, DataError, SettingsError, listed
@@ -77,6 +78,11 @@ def measure_conventions(job: Job, replica: Replica, weights: Weights) -> Convent
             return [objective.watched_loss(objective.forward(replica.module, x), y) for x, y in prepared]
 
     try:
+        if job.loss is F.cross_entropy and isinstance(batches[0][0], Mapping) and "labels" in batches[0][0]:
+            objective = job.objective()
+            with forked_globals(_KEY), replica.generators.following(_KEY):
+                output = objective.forward(replica.module, objective.prepare(cloned(batches[0]))[0])
+            conventions = replace(conventions, returns_loss=returned_loss(output) is not None)
         losses = watched(conventions)
         if losses[0][1].divisor is None and not losses[0][1].sums:
             inside = watched(candidate := replace(conventions, loss_in_model=True))
@@ -107,11 +113,10 @@ def preflight(
             output = objective.forward(replica.module, inputs)
         with _explained(f"The loss cannot take the model's output and the {split} targets."):
             value = objective.loss(output, targets).value.item()
-        if objective.is_plain_cross_entropy and _scores_its_own_tokens(inputs, output, targets, value):
+        if objective.is_plain_cross_entropy and _scores_its_own_tokens(inputs, output, targets):
             raise SettingsError(
                 f"The {split} targets are the model's own input tokens, so plain cross-entropy would teach it to copy "
-                "them. To predict the next token, shift the targets by one, or pass labels among the inputs with "
-                "loss=lambda output, _: output.loss."
+                "them. To predict the next token, shift the targets by one, or pass labels among the inputs."
             )
         return output, targets, value
 
@@ -171,15 +176,14 @@ def preflight(
     return job, first_loss
 
 
-def _scores_its_own_tokens(inputs: Any, output: Any, targets: Any, loss: float) -> bool:
-    """Whether the targets are unshifted, as `transformers` takes them, and the model's own loss does not agree."""
+def _scores_its_own_tokens(inputs: Any, output: Any, targets: Any) -> bool:
+    """Whether the targets are unshifted, as `transformers` takes them."""
     tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
     if logits_of(output) is output or not (isinstance(tokens, Tensor) and isinstance(targets, Tensor)):
         return False
     if tokens.ndim != 2 or tokens.shape != targets.shape or not (counted := targets != IGNORED).any():
         return False
-    stated = getattr(output, "loss", None)
-    return bool((tokens == targets)[counted].all()) and not (stated and math.isclose(stated, loss, rel_tol=1e-5))
+    return bool((tokens == targets)[counted].all())
 
 
 def _are_class_scores(output: Any, targets: Any) -> bool:

@@ -58,10 +58,11 @@ class Replica:
         self.set_local(local)
         for slot in self.layout[Role.FROZEN]:
             tensor = self.tensors[slot]
-            # A frozen backbone is too large to copy for each client, so it is copied only if it was touched.
+            # A frozen backbone is too large to copy for each client, so it is restored only if it was touched.
             if not slot.is_parameter or self._versions.get(slot) != tensor._version:
                 tensor.grad = None
-                self._versions[slot] = slot.resized(tensor).requires_grad_(False).copy_(self._fixed[slot.name])._version
+                self._fixed.restore(slot.name, slot.resized(tensor).requires_grad_(False))
+                self._versions[slot] = tensor._version
 
     @torch.no_grad()
     def set_local(self, local: State | None) -> None:

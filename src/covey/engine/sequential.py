@@ -1,5 +1,6 @@
 """The reference engine: any module and any rule, one client after another."""
 
+import math
 from dataclasses import dataclass, field
 
 from covey.core import BUFFERS, DELTA, ClientContext, ClientRule, Role, State, Update, Weights
@@ -55,9 +56,10 @@ class Sequential:
             state=unpack_state(previous.get("rule", {})),
             broadcast=self.broadcast,
             mean_loss=meter.mean,
+            loss_terms=meter.terms,
         )
-        is_sgd = bool(promised(self.rule, "sgd_settings"))
-        if not is_sgd:
+        leaves_frozen = promised(self.rule, "leaves_frozen") or promised(self.rule, "sgd_settings")
+        if not leaves_frozen:
             replica.invalidate_frozen()
         task.key.fold("globals").seed_globals()
         with (
@@ -66,7 +68,7 @@ class Sequential:
             self.objective.generators.following(task.key.fold("loss")),
         ):
             outcome = self.rule.train(replica.module, MeteredBatches(task.batches(), task.lengths, meter), context)
-        if lost := [slot.name for slot in replica.unsent_changes(thorough=not is_sgd) if slot.is_checked]:
+        if lost := [slot.name for slot in replica.unsent_changes(thorough=not leaves_frozen) if slot.is_checked]:
             raise SettingsError(
                 f"Training client {task.client!r} in round {task.round} changed the {listed('tensor', lost)} in a way "
                 "that is not sent to the server. List a tensor under trained= to send it, if its shape stays the same, "
@@ -80,6 +82,8 @@ class Sequential:
             tensors = {**outcome.extras, DELTA: delta, BUFFERS: replica.read(Role.AVERAGED)}
         if schema_of(outcome.extras) != self.rule.extras(len(delta), delta.dtype):
             raise SettingsError(f"{name_of(self.rule)} sent {outline(outcome.extras)}. Make its `extras` match.")
-        update = Update((task.client,), task.weight(), tensors, MetricSums.of(outcome.metrics, task.size))
+        is_undefined = meter.has_no_terms and math.isnan(outcome.metrics.get("loss", 0))
+        metrics = {name: value for name, value in outcome.metrics.items() if not (is_undefined and name == "loss")}
+        update = Update((task.client,), task.weight(), tensors, MetricSums.of(metrics, task.size))
         state = {"local": replica.local_state(), "rule": pack_state(outcome.state or context.state)}
         return update, {name: tensors for name, tensors in state.items() if tensors}

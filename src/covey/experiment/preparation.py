@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from covey.aggregate import Mean
 from covey.core import Architecture, Key, Layout, Role, Slot, Weights
 from covey.core.channel import Channel, CodecChannel
 from covey.core.references import name_of
@@ -117,9 +118,10 @@ def prepare(settings: ExperimentSettings, options: RunOptions | None = None) -> 
         refuse_unprotected(job, settings.aggregator)
         job, first_loss = preflight(job, replica, weights, evaluated, trusted) if has_data else (job, None)
     recorded = _recorded_settings(settings, model, loss)
-    return Prepared(
-        job, weights, server, trusted, settings.evaluation, evaluated, first_loss, recorded, settings._source, start
-    )
+    evaluation, batch_size = settings.evaluation, settings._task and settings._task.evaluation_batch_size
+    if batch_size and "batch_size" not in evaluation.model_fields_set:
+        evaluation = evaluation.replace(batch_size=batch_size)
+    return Prepared(job, weights, server, trusted, evaluation, evaluated, first_loss, recorded, settings._source, start)
 
 
 def _to_send(changed: dict[Slot, Tensor], settings: ExperimentSettings) -> dict[Slot, Tensor]:
@@ -143,6 +145,10 @@ def _following(settings: ExperimentSettings, start: SavedModel) -> ExperimentSet
     given = {name: data for name in ("data", "validation", "test") if (data := getattr(settings, name)) is not None}
     followed = {name: following(data, recipe, keeps_clients=keeps_clients) for name, data in given.items()}
     changes: dict[str, Any] = {name: data for name, data in followed.items() if data is not given[name]}
+    if settings.task and (
+        inherited := {name: value for name, value in recipe.get("task", {}).items() if name in settings.task.unstated}
+    ):
+        changes["task"] = settings.task.replace(**inherited)
     if settings.eval_sets:
         changes["eval_sets"] = {
             name: following(data, recipe, keeps_clients=keeps_clients) for name, data in settings.eval_sets.items()
@@ -159,6 +165,9 @@ def _job_and_server(
         **settings.client.extras(layout.size(Role.TRAINED), layout.dtype(Role.TRAINED)),
         **(privacy or aggregator.client_half).extras,
     }
+    weighting = settings.task and settings.task.weighting
+    if weighting and aggregator == Mean() and not extras and not privacy:  # extras need the weights beforehand
+        aggregator = Mean(weighting=weighting)
     channel = Channel(layout, extras)
     if settings.compressor:
         channel = CodecChannel(layout, extras, settings.compressor, key.fold("compressor"))
@@ -190,6 +199,7 @@ def _job_and_server(
 def _recorded_settings(settings: ExperimentSettings, model: Callable[[], Any], loss: Loss) -> dict[str, Any]:
     """Returns the settings as a run folder records them."""
     recorded = dict(settings) | {"model": name_of(model) if isinstance(model, nn.Module) else model, "loss": loss}
+    recorded["task"] = settings._task
     recorded |= {name: _summary(data) for name, data in recorded.items() if isinstance(data, FederatedData)}
     recorded["eval_sets"] = {name: _summary(data) for name, data in settings.eval_sets.items()}
     for name in ("eval_sets", "trained"):  # a run that was stored without these has them empty
@@ -205,11 +215,13 @@ def _summary(data: FederatedData) -> dict[str, Any]:
 
 def _with_task(settings: ExperimentSettings) -> tuple[Callable[[], Any], Loss, dict[str, Any], tuple[str, ...]]:
     """Returns the model, the loss, the metrics and the frozen patterns, with what the task supplies."""
-    task, model, loss = settings.task, settings.model, settings.loss
+    task, model, loss = settings._task, settings.model, settings.loss
     if task is None:
         assert model is not None
         return model, F.cross_entropy if loss is None else loss, settings.metrics, settings.frozen
-    model, frozen = (task.model, (*task.frozen, *settings.frozen)) if model is None else (model, settings.frozen)
+    model, frozen = (
+        (task.model_function, (*task.frozen, *settings.frozen)) if model is None else (model, settings.frozen)
+    )
     return model, task.loss if loss is None else loss, {**task.metrics, **settings.metrics}, frozen
 
 
@@ -221,8 +233,10 @@ def _initialize(settings: ExperimentSettings, start: SavedModel, module: nn.Modu
 
 
 def sizes_from_data(settings: ExperimentSettings) -> dict[str, Any]:
-    """Returns the settings that state the sizes which a standard model would otherwise read from the data."""
+    """Returns the settings that state what a standard model or a task would otherwise read from the data."""
     refuse_private_fitting(settings)
+    if settings.task and settings.task.unstated:
+        return {f"task.{name}": getattr(settings._task, name) for name in settings.task.unstated}
     model = _with_task(settings)[0]
     if not isinstance(model, Architecture) or model.is_sized:
         return {}

@@ -20,6 +20,7 @@ from covey.core.server import Sampler, ServerOptimizer
 from covey.core.types import ClientId, Metric
 from covey.data import FederatedData
 from covey.data.clients import Drawn, as_federated
+from covey.data.layers import is_public
 from covey.data.sites import Sites
 from covey.data.views import Stream
 from covey.engine.evaluation import Evaluation
@@ -122,14 +123,29 @@ class ExperimentSettings(Record):
         return Drawn(source, SERVER)
 
     @functools.cached_property
+    def _task(self) -> Task | None:
+        """The task, with what it takes from the training data."""
+        if not (self.task and self.task.unstated):
+            return self.task
+        setting = f"task.{self.task.unstated[0]}"
+        if isinstance(self.data, Sites):
+            raise SettingsError(
+                f"No party sees all the data, so the plan must state {setting}. "
+                "`covey plan FILE` prints the file with that filled in."
+            )
+        if self.privacy and not is_public(self.data):
+            raise SettingsError(f"Under privacy nothing may be read off the private data. State {setting}.")
+        return self.task.fitted(self.data)
+
+    @functools.cached_property
     def _splits(self) -> dict[str, FederatedData]:
         splits: dict[str, FederatedData] = {"train": self.data}
         splits |= {split: data for split in _HELD_OUT if (data := getattr(self, split)) is not None}
         splits |= self.eval_sets
-        if not self.task:
+        if not self._task:
             return splits
         for split, data in splits.items():
-            prepare = functools.partial(self.task.prepare, training=split == "train")
+            prepare = functools.partial(self._task.prepare, training=split == "train")
             splits[split] = data.changed(prepare) if isinstance(data, Sites) else prepare(data)
         return splits
 

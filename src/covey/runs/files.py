@@ -3,7 +3,9 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -13,13 +15,15 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from covey.core import State
+from covey.core.base_model import Saving
 from covey.core.tree import checksum
-from covey.core.weights import EXTRA_STATE, restored, storable
+from covey.core.weights import BASE_MODEL, EXTRA_STATE, restored, storable
 from covey.errors import SettingsError, StorageError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PLAIN = {"format": "pt"}
 """The notes that every model has. Other libraries look for this one."""
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class DamagedFileError(StorageError):
@@ -108,12 +112,32 @@ def is_coveys_json(path: Path) -> bool:
         return False
 
 
-def encode_model(module: nn.Module, notes: Mapping[str, str] | None = None) -> bytes:
-    state, metadata = module.state_dict(), {**PLAIN, **(notes or {})}
-    tensors = {name: tensor.clone() for name, tensor in storable(state).items()}  # tied weights must not share memory
+def encode_model(module: nn.Module, saving: Saving, notes: Mapping[str, str] | None = None) -> bytes:
+    state = {name: value for name, value in module.state_dict().items() if name not in saving.left_out}
+    metadata = dict(notes or {})
+    if saving.base and saving.left_out:
+        metadata[BASE_MODEL] = json.dumps(asdict(saving.base))
     # What JSON cannot hold is taken, on loading, from the module that the user's function builds.
     if others := {name: value for name, value in state.items() if _is_json(value)}:
         metadata[EXTRA_STATE] = json.dumps(others)
+    # Tied weights must not share memory.
+    return _encode_tensors({name: tensor.clone() for name, tensor in storable(state).items()}, metadata)
+
+
+def encode_adapter(module: Any, notes: Mapping[str, str] | None = None) -> dict[str, bytes]:
+    """Returns the files that peft saves of this model, by name."""
+    with TemporaryDirectory() as folder:
+        module.save_pretrained(folder, save_embedding_layers=False)  # to decide that, peft would ask the Hub
+        config, weights = (Path(folder, name).read_bytes() for name in ADAPTER_FILES)
+    settings = json.loads(config)
+    if isinstance(settings.get("target_modules"), list):  # it comes from a set
+        settings["target_modules"].sort()
+    contents = json.dumps(settings, indent=2).encode(), _encode_tensors(safetensors.torch.load(weights), notes or {})
+    return dict(zip(ADAPTER_FILES, contents, strict=True))
+
+
+def _encode_tensors(tensors: dict[str, Tensor], notes: Mapping[str, str]) -> bytes:
+    metadata = {**PLAIN, **notes}
     content = safetensors.torch.save(tensors, metadata)
     if len(metadata) == 1:
         return content

@@ -16,7 +16,7 @@ from covey.data import FederatedData
 from covey.engine.data_fingerprint import contents, sample_rows
 from covey.engine.job import Job
 
-_MAY_CHANGE = {"evaluation.every", "evaluation.at", "privacy.public"}
+_MAY_CHANGE = {"evaluation.every", "evaluation.at", "privacy.public", "task.revision"}
 _DATA = {"train": "training", "validation": "validation", "test": "test", "trusted": "trusted"}
 _CODE = (
     *("model", "loss", "task", "client", "aggregator", "server"),
@@ -53,7 +53,7 @@ class RunFingerprint:
     ) -> "RunFingerprint":
         local = {str(split): data for split, data in job.splits.items() if not job.is_elsewhere}
         local |= {"trusted": trusted} if trusted else {}
-        code = {**settings, "model": job.model_spec.factory.function}
+        code = {**settings, "model": job.model_spec.function}
         fingerprints: dict[str, Any] = {
             "shapes": shapes(job.model_spec.layout),
             "weights": checksum([weights, job.model_spec.fixed]),
@@ -69,15 +69,15 @@ class RunFingerprint:
 
     def changes(self, manifest: Mapping[str, Any]) -> list[str]:
         """Describes how this differs from a stored run. Fingerprints are reported only if no setting differs."""
-        return self._changed_settings(manifest) or self._changed_fingerprints(manifest)[:1]
+        return self.changed_settings(manifest) or self._changed_fingerprints(manifest)[:1]
 
     def all_changes(self, manifest: Mapping[str, Any]) -> list[str]:
         """Lists every change for a run that continues from the stored one, ignoring the initial weights."""
         initial = (_FINGERPRINTS["weights"], _FINGERPRINTS["first_loss"])
         changes = [change for change in self._changed_fingerprints(manifest) if change not in initial]
-        return self._changed_settings(manifest) + changes
+        return self.changed_settings(manifest) + changes
 
-    def _changed_settings(self, manifest: Mapping[str, Any]) -> list[str]:
+    def changed_settings(self, manifest: Mapping[str, Any]) -> list[str]:
         before, now = dict(dotted(manifest["settings"])), dict(dotted(describe(self.settings)))
         # A setting that a later Covey added is no change as long as it has its default.
         names = dict.fromkeys([*before, *dict(dotted(describe(self.settings, defaults=False)))])

@@ -2,18 +2,29 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from torch import nn
 
+from covey.core.base_model import Saving
+from covey.core.weights import BASE_MODEL
 from covey.errors import SettingsError
 from covey.runs.checkpoints import Checkpoints
 from covey.runs.client_states import VERSION_NAME, ClientStates
-from covey.runs.files import FORMAT_VERSION, encode_model, is_coveys_json, read_manifest, read_notes
+from covey.runs.files import (
+    ADAPTER_FILES,
+    FORMAT_VERSION,
+    encode_adapter,
+    encode_model,
+    is_coveys_json,
+    read_manifest,
+    read_notes,
+)
 from covey.runs.history import History
 from covey.runs.ledger import KEY, LEDGER, Ledger
-from covey.storage.folders import OwnedFolder, write_whole
+from covey.storage.folders import OwnedFolder, write_whole, writing
 
 START_OVER = "Choose another folder, or start from scratch with --overwrite (overwrite=True)."
 CONTINUE_ADVICE = (
@@ -22,11 +33,37 @@ CONTINUE_ADVICE = (
 )
 
 MANIFEST, METRICS, CHECKPOINTS = "experiment.json", "metrics.jsonl", "checkpoints"
-MODEL, BEST, TENSORBOARD = "model.safetensors", "best.safetensors", "tensorboard"
+MODEL, BEST, ADAPTER, TENSORBOARD = "model.safetensors", "best.safetensors", "adapter", "tensorboard"
 INBOX, ROLL, AUDIT, SITES = "inbox", "sites.json", "audit.jsonl", "sites"
 
 
-class RunFolder(OwnedFolder):
+class ModelFolder(OwnedFolder):
+    """A folder that holds a trained model: a run's, or a site's."""
+
+    def write_model(
+        self,
+        module: nn.Module,
+        saving: Saving,
+        notes: Mapping[str, str] | None = None,
+        name: str = MODEL,
+        *,
+        private: bool = False,
+    ) -> None:
+        files = {name: encode_model(module, saving, notes)}
+        self.claim(name)
+        if name == MODEL and saving.has_adapter:
+            files |= {f"{ADAPTER}/{file}": content for file, content in encode_adapter(module, notes).items()}
+            self.claim(ADAPTER)
+            with writing(self.path / ADAPTER):
+                (self.path / ADAPTER).mkdir(exist_ok=True)
+        for file, content in files.items():
+            write_whole(self.path / file, content, private=private)
+
+    def _inside(self, name: str) -> str:
+        return "|".join(map(re.escape, ADAPTER_FILES)) if name == ADAPTER else super()._inside(name)
+
+
+class RunFolder(ModelFolder):
     kind = "run"
     subfolders: ClassVar[Mapping[str, str]] = {
         CHECKPOINTS: rf"round-\d+\.(safetensors|damaged)|start\.safetensors|(clients|best)(/{VERSION_NAME})?",
@@ -78,19 +115,17 @@ class RunFolder(OwnedFolder):
         `keeps_progress` is for the same run again, which must remember what it released and what its sites answered.
         The manifest stays until it is replaced, and the audit log for ever.
         """
-        self.delete(CHECKPOINTS, MODEL, BEST, METRICS, TENSORBOARD)
+        self.delete(CHECKPOINTS, MODEL, ADAPTER, BEST, METRICS, TENSORBOARD)
         if not keeps_progress:
             # The key goes first: without its ledger it would pass for unused.
             self.delete(INBOX, ROLL, *([] if keeps_key and not self.ledger.is_used else [KEY]), LEDGER)
-
-    def write_model(self, module: nn.Module, notes: Mapping[str, str] | None = None, name: str = MODEL) -> None:
-        self.claim(name)
-        write_whole(self.path / name, encode_model(module, notes))
 
     def _unmarked(self) -> set[str]:
         if not is_coveys_json(self.path / MANIFEST):
             return set()
         names = {MANIFEST, METRICS, MODEL, CHECKPOINTS}
+        if BASE_MODEL in read_notes(self.model) and (self.path / ADAPTER / ADAPTER_FILES[1]).exists():
+            names.add(ADAPTER)
         if "round" in read_notes(self.best):
             names.add(BEST)
         if b'\n  "noise_multiplier"' in (self.path / MANIFEST).read_bytes():

@@ -17,6 +17,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from covey.core.fixed import FixedTensors
 from covey.core.memory import empty_vector
 from covey.core.tree import raw_bytes
 from covey.errors import SettingsError
@@ -25,11 +26,14 @@ from covey.runtime.executor import Setup, Work
 Packed = tuple[bytes, list[memoryview]]
 
 
-def pack(value: Any, *, keeps_devices: bool = False) -> Packed:
-    """Serialises a value. Tensors arrive on the CPU, unless `keeps_devices` is set."""
+def pack(value: Any, *, keeps_devices: bool = False, stays_here: bool = False) -> Packed:
+    """Serialises a value. Tensors arrive on the CPU, unless `keeps_devices` is set.
+
+    If it `stays_here`, on this machine, a model's large frozen weights are shared and not sent.
+    """
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
-    pickler.keeps_devices = keeps_devices
+    pickler.keeps_devices, pickler.stays_here = keeps_devices, stays_here
     pickler.dump(value)
     return stream.getvalue(), [buffer.raw() for buffer in buffers]
 
@@ -55,13 +59,15 @@ class WorkerSetup:
     determinism: int
 
     @classmethod
-    def packed(cls, setup: Setup) -> Packed:
+    def packed(cls, setup: Setup, *, stays_here: bool = False) -> Packed:
         matmul_precision, precisions = None, [backend.fp32_precision for backend in _float32_backends()]
         with suppress(RuntimeError):  # torch refuses to say once it has been set for a single backend
             matmul_precision = torch.get_float32_matmul_precision()
         settings = torch.get_default_dtype(), matmul_precision, precisions, bool(torch.backends.mkldnn.enabled)
         try:
-            return pack(cls(setup, *settings, torch.get_deterministic_debug_mode()), keeps_devices=True)
+            return pack(
+                cls(setup, *settings, torch.get_deterministic_debug_mode()), keeps_devices=True, stays_here=stays_here
+            )
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise SettingsError(
                 f"The experiment cannot be sent to worker processes: {error}. "
@@ -90,11 +96,13 @@ def _float32_backends() -> list[Any]:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle sends by value what a worker cannot import: a script's or a notebook's classes and functions."""
 
-    keeps_devices = False
+    keeps_devices = stays_here = False
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and _is_plain(value) and (value.is_cpu or not self.keeps_devices):
             return _tensor, (pickle.PickleBuffer(raw_bytes(value)), value.dtype, tuple(value.shape))
+        if type(value) is FixedTensors and self.stays_here:
+            return value.reduce_for_this_machine()
         if isinstance(value, CodeType):  # cloudpickle would drop the file name that a traceback needs
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, ModuleType) and type(value) is not ModuleType:  # as `torch.backends.cudnn` is

@@ -86,7 +86,7 @@ class Pool(Dispatcher[_Process]):
         self._setup_box, self._shared_box = Mailbox.create(), Mailbox.create()
         for box in (self._setup_box, self._shared_box):
             self._cleanup.callback(box.close)
-        self._setup_handle = self._setup_box.put(WorkerSetup.packed(setup))
+        self._setup_handle = self._setup_box.put(WorkerSetup.packed(setup, stays_here=True))
         return self._devices
 
     @explaining_open_files()

@@ -2,15 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch.nn.functional as F
 from torch import nn
 
 from covey.core import Part, PooledMetric
-from covey.core.types import Loss, Metric
+from covey.core.types import Loss, Metric, Weighting
 from covey.data import FederatedData
-from covey.errors import DataError
+from covey.errors import DataError, SettingsError
 
 
 class Task(Part):
@@ -18,14 +18,39 @@ class Task(Part):
 
     dataset: ClassVar[str] = ""
     """The named dataset that it is meant for."""
+    weighting: ClassVar[Weighting | None] = None
+    """What a plain mean weighs its clients by, unless the experiment says so."""
+    inferred: ClassVar[tuple[str, ...]] = ()
+    """The settings that `fitted` takes from the training data, if they are not given."""
 
     @abstractmethod
     def prepare(self, data: FederatedData, *, training: bool) -> FederatedData:
         """Returns data whose batches are `(inputs, targets)`. Only training data is augmented."""
 
     @property
-    @abstractmethod
-    def model(self) -> Callable[[], nn.Module]: ...
+    def model_function(self) -> Callable[[], nn.Module]:
+        """The function that builds the model. By default it is the subclass's property `model`."""
+        if not callable(function := getattr(self, "model", None)):
+            raise SettingsError(f"The task {type(self).__name__} has no property `model`. Add it, or give a model.")
+        return function  # type: ignore[no-any-return]
+
+    @property
+    def unstated(self) -> list[str]:
+        return [name for name in self.inferred if not getattr(self, name)]
+
+    def fitted(self, train: FederatedData) -> Self:
+        """Returns the task with its `unstated` settings filled in."""
+        return self
+
+    @property
+    def text_columns(self) -> Sequence[str]:
+        """The columns that are read from a table as they were written, with no cleaning."""
+        return ()
+
+    @property
+    def evaluation_batch_size(self) -> int | None:
+        """The default, where the usual one would take too much memory."""
+        return None
 
     @property
     def loss(self) -> Loss:

@@ -25,7 +25,9 @@ _BYTES_PER_PICKLED_BYTE = 4
 _BYTES_PER_PAIR = 48
 
 
-def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohort: int) -> MemoryEstimate:
+def estimate(
+    job: Job, weights: Weights, server: Server, plan: EnginePlan, cohort: int, *, on_ray: bool
+) -> MemoryEstimate:
     data, layout, model = job.population, job.model_spec.layout, total_bytes(weights)
     largest, block = int(data.sizes.max()), min(plan.block, cohort)
     lengths = job.rule.schedule.lengths(largest)
@@ -45,13 +47,15 @@ def estimate(job: Job, weights: Weights, server: Server, plan: EnginePlan, cohor
     kept = (4 * layout.size(Role.LOCAL) + 2 * model * vectors) * block
     # The weights, the module, its gradients, an update and a sum.
     copies = 0 if job.is_elsewhere else 5 + 5 * job.rule.client_vectors
+    spec = job.model_spec  # a worker that calls the user's function holds what that loads, if only for a moment
+    fixed = total_bytes(spec.fixed) - spec.fixed.shared_bytes * (spec.is_hollow and not on_ray)
     return MemoryEstimate(
         cohort=cohort,
         blocks=math.ceil(cohort / plan.block),
         resident=resident_bytes(),
         server=0 if is_site else _for_server(job, weights, server, cohort),
         matrices=0 if is_site else matrices(job, server) * cohort * _row_bytes(job, weights),
-        worker=copies * model + total_bytes(job.model_spec.fixed) + activations,
+        worker=copies * model + fixed + activations,
         reading=int(_WINDOW_BYTES * rows_held / data._grain().window),
         objects=_BYTES_PER_PICKLED_BYTE * pickled,
         result=(block if job.needs == "rows" else 1) * (model + payload_bytes(job.channel.extras)) + kept,

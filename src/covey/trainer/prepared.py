@@ -94,6 +94,8 @@ class Prepared:
         """The lineage of the model to be trained, before this run has spent any privacy."""
         earlier, model = self.start.lineage, self.settings["model"]
         recipe = {} if self.job.is_elsewhere else recipe_of(self.job.splits["train"])
+        if (task := self.settings["task"]) and task.inferred:
+            recipe = {**recipe, "task": describe({name: getattr(task, name) for name in task.inferred})}
         train, exposed = self.job.splits["train"], earlier.exposed
         if not self.job.privacy:
             exposed += () if self.exposure in exposed else (self.exposure,)
@@ -151,7 +153,7 @@ class Prepared:
                 engine = plan_engine(self.job, self.weights, self.cohort, options.engine, options.block, on_cpu)
             engine = replace(engine, autocast=bool(resources.autocast), must_stack=asked.engine == "stacked")
             release_freed()  # what the probe took
-            memory = estimate(self.job, self.weights, self.server, engine, self.cohort)
+            memory = estimate(self.job, self.weights, self.server, engine, self.cohort, on_ray=bool(resources.ray))
         return engine, plan_resources(resources, machine, memory, killable=killable)
 
     def privacy_budget(

@@ -3,12 +3,13 @@
 import logging
 import platform
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
+from covey.core.base_model import BaseModel
 from covey.core.types import in_order
 from covey.engine.plan import EnginePlan
 from covey.engine.trial import first_readable
@@ -19,7 +20,7 @@ from covey.runs.checkpoints import ServerState
 from covey.runs.client_states import ClientStates
 from covey.runs.files import encode_model
 from covey.runs.fingerprint import RunFingerprint
-from covey.runs.folder import BEST, CHECKPOINTS, CONTINUE_ADVICE, METRICS, ROLL, START_OVER, RunFolder
+from covey.runs.folder import ADAPTER, BEST, CHECKPOINTS, CONTINUE_ADVICE, METRICS, ROLL, START_OVER, RunFolder
 from covey.runs.history import History, HistoryWriter
 from covey.runs.ledger import KEY, LEDGER, Ledger
 from covey.runs.saved import Lineage, SavedModel
@@ -61,8 +62,8 @@ def start_unsaved(prepared: Prepared, options: RunOptions) -> Start:
 
 def start_in(folder: RunFolder, prepared: Prepared, options: RunOptions) -> Start:
     """Resumes the folder's run, or begins a new one. Nothing is deleted before every check has passed."""
-    is_private = bool(prepared.job.privacy)
-    folder.check_names(options.writes, is_private=is_private)
+    is_private, saving = bool(prepared.job.privacy), prepared.job.model_spec.saving
+    folder.check_names([*options.writes, *[ADAPTER] * saving.has_adapter], is_private=is_private)
     if recorded := None if options.overwrite else folder.resumable():
         start = _resume(folder, prepared, options, recorded)
     else:
@@ -80,14 +81,14 @@ def start_in(folder: RunFolder, prepared: Prepared, options: RunOptions) -> Star
         _warn_of_changed_platform(recorded, details)
     details |= _provenance(start, prepared.start, recorded)
     # The recipe names clients, and what preprocessing has learnt of their data.
-    names_data = any(start.lineage.recipe.get(name) for name in ("cuts", "preprocessing"))
+    names_data = any(start.lineage.recipe.get(name) for name in ("cuts", "preprocessing", "task"))
     folder.write_manifest(details | prepared.identity.manifest(), private=is_private or names_data)
     folder.claim(METRICS, CHECKPOINTS)
     if is_private:
         folder.adopt(KEY, LEDGER)
     if not recorded and prepared.start.place:
         module = prepared.job.model_spec.build(prepared.weights)
-        write_whole(folder.start, encode_model(module, prepared.start.lineage.notes), private=True)
+        write_whole(folder.start, encode_model(module, saving, prepared.start.lineage.notes), private=True)
     if start.parent and BEST in options.writes:
         start.parent.hand_over_best(folder)
     _open_ledger(start, folder.ledger)
@@ -115,6 +116,8 @@ def _begin(prepared: Prepared, options: RunOptions, interrupted: Mapping[str, An
 
 def _resume(folder: RunFolder, prepared: Prepared, options: RunOptions, recorded: Mapping[str, Any]) -> Start:
     if changes := prepared.identity.changes(recorded):
+        if "base_model" in recorded and not prepared.identity.changed_settings(recorded):
+            BaseModel(**recorded["base_model"]).require(prepared.job.model_spec.saving.base)
         raise SettingsError(
             f"Cannot resume {folder.path}: {'; '.join(changes[:5])}. Undo the change to resume. {CONTINUE_ADVICE}"
         )
@@ -187,6 +190,10 @@ def _try_one_client(prepared: Prepared, shared: Broadcast, plan: EnginePlan, res
 
 
 def _details(prepared: Prepared, rounds: int, plan: EnginePlan, resources: ResourcePlan) -> dict[str, Any]:
+    base = prepared.job.model_spec.saving.base
+    truncated = {
+        split: counts for split, data in prepared.job.splits.items() if (counts := data.describe().get("truncated"))
+    }
     return {
         "rounds": rounds,
         "execution": {
@@ -203,6 +210,8 @@ def _details(prepared: Prepared, rounds: int, plan: EnginePlan, resources: Resou
         },
         "file": prepared.source,
         "attackers": in_order(prepared.job.attackers),
+        **({"base_model": asdict(base)} if base else {}),
+        **({"truncated": truncated} if truncated else {}),
     }
 
 

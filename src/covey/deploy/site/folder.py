@@ -9,14 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
-from torch import nn
-
 from covey.core import State
 from covey.errors import SettingsError, StorageError
 from covey.runs.files import (
     FORMAT_VERSION,
     PLAIN,
-    encode_model,
     encode_state,
     flat_copy,
     is_coveys_json,
@@ -24,9 +21,9 @@ from covey.runs.files import (
     read_notes,
     read_state,
 )
-from covey.runs.folder import MODEL
+from covey.runs.folder import ADAPTER, MODEL, ModelFolder
 from covey.storage.files import LOCK
-from covey.storage.folders import OwnedFolder, is_taken, write_whole, writing
+from covey.storage.folders import is_taken, write_whole, writing
 
 logger = logging.getLogger("covey")
 
@@ -34,7 +31,7 @@ _MANIFEST, _STATES = "site.json", "states"
 _RUN, _STATE = "[0-9a-f]{32}", r"round-(\d+)\.safetensors"
 
 
-class SiteFolder(OwnedFolder):
+class SiteFolder(ModelFolder):
     kind = "site"
     subfolders: ClassVar[Mapping[str, str]] = {_STATES: f"{_RUN}(/{_STATE})?"}
 
@@ -62,7 +59,7 @@ class SiteFolder(OwnedFolder):
                     f"{self.path} holds this site's results of another run. Give this run its own folder with --out, "
                     "or replace them with --overwrite (overwrite=True)."
                 )
-            self.delete(_STATES, MODEL)
+            self.delete(_STATES, MODEL, ADAPTER)
         elif not runs and self.model.exists():
             self._set_model_aside()
         self.claim(_MANIFEST)
@@ -96,10 +93,6 @@ class SiteFolder(OwnedFolder):
     def delete_state(self, round: int) -> None:
         with writing(path := self._state_path(round)):
             path.unlink()
-
-    def write_model(self, module: nn.Module) -> None:
-        self.claim(MODEL)
-        write_whole(self.model, encode_model(module), private=True)
 
     def _state_path(self, round: int) -> Path:
         return self.path / _STATES / self.run / f"round-{round:06}.safetensors"

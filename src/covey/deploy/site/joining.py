@@ -21,6 +21,7 @@ from covey.deploy.site.work import ModelCache, TaskRunner
 from covey.deploy.wire import MalformedMessage, Message
 from covey.engine.worker import Worker
 from covey.errors import DataError, RunError, SettingsError
+from covey.runs.folder import ADAPTER
 from covey.runtime.allowance import ProcessLimits
 from covey.runtime.interrupts import Interrupts
 from covey.storage.files import StrPath
@@ -59,6 +60,7 @@ def join(
         site_plan = Plan(plan, overrides).for_site(credentials.party.name, data)
         _check_labels(site_plan)
         job, client = site_plan.prepared.job, site_plan.sites[credentials.party.name]
+        folder.check([ADAPTER] * job.model_spec.saving.has_adapter)
         engine, resources = site_plan.prepared.plan(site_plan.options)
         for warning in resources.warnings:
             logger.warning("%s", warning)

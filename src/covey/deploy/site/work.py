@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from covey.core import ClientId, Role, State, Weights
@@ -94,8 +93,8 @@ class TaskRunner:
 
     def _save_model(self, task: SiteTask, broadcast: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
         local = (self._state(task.counted) or {}).get("local") if self._job.model_spec.layout[Role.LOCAL] else None
-        with torch.no_grad():
-            self._folder.write_model(self._job.model_spec.build(broadcast.weights, local))
+        model_spec = self._job.model_spec
+        self._folder.write_model(model_spec.build(broadcast.weights, local), model_spec.saving, private=True)
         return Result(), {}
 
     def _prune(self, task: SiteTask) -> None:

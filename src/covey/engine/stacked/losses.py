@@ -48,7 +48,8 @@ def mean_loss(sums: NDArray[np.float64], tasks: Sequence[ClientTask]) -> MetricS
     """Returns the clients' mean losses as a metric, weighted by their sizes."""
     metrics = MetricSums()
     for task, (total, divisor) in zip(tasks, sums.T.tolist(), strict=True):
-        metrics.add("loss", total / (divisor or np.nan) * task.size, task.size)
+        if divisor:  # otherwise all of its targets were ignored
+            metrics.add("loss", total / divisor * task.size, task.size)
     return metrics
 
 

@@ -38,7 +38,7 @@ class Spool:
 
     def __init__(self, folder: Path, options: Reading) -> None:
         self._path, self._options = folder / "rows", options
-        self._verbatim = set(options.verbatim)
+        self._verbatim = {*options.verbatim, *options.text_columns}
         self._text, self._values = TextTypes(options), ValueTypes()
         self._omissions = table_rows.Omissions()
         self._parts: list[Part] = []

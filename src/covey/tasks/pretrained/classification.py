@@ -1,0 +1,242 @@
+"""Classifies text or images with a pretrained body and a new head."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+import torch
+from PIL import Image
+from pydantic import BeforeValidator, Field
+from torch import Tensor
+
+from covey.core import Batch, ClientId, Key
+from covey.data import FederatedData
+from covey.data.classes import MOST_CATEGORIES, Vocabulary, refuse_outliers, settle_classes
+from covey.data.encoding import as_numbers
+from covey.data.examples import Rows
+from covey.data.locating import CellError, cells, listed, locating
+from covey.data.reading import Names
+from covey.data.spelling import is_numeral
+from covey.data.supervised import folder_names
+from covey.data.views import DataView
+from covey.errors import DataError, SettingsError
+from covey.tasks.pretrained.task import Pretrained
+from covey.tasks.pretrained.tokens import TextEncoder, TextTask, padded, texts_in
+
+
+def _as_names(classes: Any) -> Any:
+    numbered = range(classes) if type(classes) is int and classes <= MOST_CATEGORIES else classes
+    return tuple(map(str, numbered)) if isinstance(numbered, range | list | tuple) else classes
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """Turns a column into class indices. A number is an index, unless the classes are themselves numbers."""
+
+    column: str
+    classes: tuple[str, ...]
+    folders: Sequence[str]
+
+    @cached_property
+    def _indices(self) -> Vocabulary:
+        indices = Vocabulary(self.classes)
+        if not any(map(is_numeral, self.classes)) and not {"false", "true"} >= set(map(str.lower, self.classes)):
+            indices.update((index, index) for index in range(len(self.classes)))
+        return indices
+
+    def __call__(self, batch: Mapping[str, Any]) -> Tensor:
+        column, name = batch[self.column], self.column
+        values = listed(column) if hasattr(column, "tolist") else list(column)
+        indices = [self._indices[self.folders[value] if self.folders else value] for value in values]
+        if -1 in indices:
+            odd = values[indices.index(-1)]
+            message = (
+                f"Some examples have no {name!r}. Leave them out with require = [{name!r}]."
+                if odd is None
+                else f"The label {self.folders[odd] if self.folders else odd!r} is not among the classes, which by "
+                "default are those in the training data. Fix it, or list them all in the task's classes."
+            )
+            raise CellError(message, name, lambda cell: cell == odd)
+        return torch.tensor(indices)
+
+
+class _Classification(Pretrained):
+    inferred: ClassVar[tuple[str, ...]] = ("classes",)
+
+    label: str = "label"
+    classes: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = ()
+    """Their names in order, or their number. By default the training data's, sorted."""
+
+    @property
+    def evaluation_batch_size(self) -> int:
+        return 32
+
+    def fitted(self, train: FederatedData) -> Self:
+        train = self._with_columns(train)
+        with locating(train):
+            classes = folder_names(train, self.label) or self._classes_in(train)
+        if not 2 <= len(classes) <= MOST_CATEGORIES:
+            raise DataError(
+                f"The label {self.label!r} has {len(classes):,} classes, and needs from 2 to {MOST_CATEGORIES:,}. "
+                "Name another column as the task's label, or state its classes."
+            )
+        return self.replace(classes=classes)
+
+    def _classes_in(self, train: FederatedData) -> Sequence[Any]:
+        try:
+            counts = Counter(value for value in cells(train, self.label) if value is not None)
+        except TypeError:
+            raise DataError(f"{self.label!r} holds lists, and this task takes one class for each example.") from None
+        if not counts or len(counts) > MOST_CATEGORIES or any(isinstance(value, str | bool) for value in counts):
+            return settle_classes(train, self.label, counts)
+        if not all(float(value).is_integer() for value in counts):
+            raise DataError(f"The label {self.label!r} has fractions, and this task takes classes. Choose another.")
+        refuse_outliers(self.label, counts, least=100)
+        return (
+            sorted({*range(int(max(counts)) + 1), *map(int, counts)}) if min(counts) >= 0 else sorted(map(int, counts))
+        )
+
+    def _with_columns(self, data: FederatedData) -> FederatedData:
+        """Returns the data with only the columns that the task reads."""
+        raise NotImplementedError
+
+    def _labels(self, data: FederatedData) -> _Labels:
+        return _Labels(self.label, self.classes, folder_names(data, self.label))
+
+    def _loading_options(self) -> dict[str, Any]:
+        return {
+            "id2label": dict(enumerate(self.classes)),
+            "label2id": {name: index for index, name in enumerate(self.classes)},
+            "problem_type": "single_label_classification",
+            "ignore_mismatched_sizes": True,  # a pretrained head for other classes
+        }
+
+    def _head(self, model: Any) -> Iterable[str]:
+        children = model.named_children()
+        return (name for name, child in children if child is not model.base_model and list(child.parameters()))
+
+
+class TextClassification(_Classification, TextTask):
+    """Fine-tunes a text model to tell the class of a text, or of a pair. Under LoRA the head is trained too."""
+
+    kind: ClassVar[str] = "text-classification"
+    _auto_class = "AutoModelForSequenceClassification"
+    _what = "a text classifier"
+    _peft_task = "SEQ_CLS"
+
+    text: Annotated[Names, Field(min_length=1, max_length=2)] = ("text",)
+    """The column, or the two of a pair."""
+
+    @property
+    def text_columns(self) -> Sequence[str]:
+        return self.text
+
+    def prepare(self, data: FederatedData, *, training: bool) -> FederatedData:
+        encoder = _Texts(self._padding_tokenizer, self._length, self.text, self._labels(data))
+        return self._tokenized(data, self.columns(data, [*self.text, self.label]), encoder, training)
+
+    def _with_columns(self, data: FederatedData) -> FederatedData:
+        return data.select(self.columns(data, [*self.text, self.label]))
+
+    @cached_property
+    def _padding_tokenizer(self) -> Any:
+        """A decoder may have no padding token, and then pads with its end of text."""
+        if (tokenizer := self._tokenizer).pad_token is None:
+            if tokenizer.eos_token is None:
+                raise SettingsError(f"The tokenizer of {self.model} has no token to pad with. Set its pad_token.")
+            tokenizer.pad_token = tokenizer.eos_token
+        return tokenizer
+
+    def save_preprocessing(self, folder: Path) -> None:
+        self._padding_tokenizer.save_pretrained(folder)
+
+    def _loading_options(self) -> dict[str, Any]:
+        return super()._loading_options() | {"pad_token_id": self._padding_tokenizer.pad_token_id}
+
+    def _check(self, model: Any) -> None:
+        model.config.use_cache = False
+
+
+class _Texts(TextEncoder):
+    def __init__(self, tokenizer: Any, max_length: int, columns: Sequence[str], labels: _Labels) -> None:
+        super().__init__(tokenizer, max_length)
+        self._columns, self._labels = columns, labels
+
+    def __call__(self, batch: Mapping[str, Any]) -> Batch:
+        encodings = [self.encode(*texts, truncates=True) for texts in self._rows(batch)]
+        inputs = {
+            "input_ids": padded([encoding.ids for encoding in encodings], self.tokenizer.pad_token_id),
+            "attention_mask": padded([encoding.attention_mask for encoding in encodings], 0),
+        }
+        if "token_type_ids" in self.tokenizer.model_input_names:
+            inputs["token_type_ids"] = padded([encoding.type_ids for encoding in encodings], 0)
+        return inputs, self._labels(batch)
+
+    def measure(self, batch: Mapping[str, Any]) -> Iterable[tuple[int, bool]]:
+        self._labels(batch)  # so that a bad one shows before round 1
+        return ((len(self.encode(*texts)), True) for texts in self._rows(batch))
+
+    def _rows(self, batch: Mapping[str, Any]) -> Iterable[tuple[str, ...]]:
+        return zip(*(texts_in(batch, name) for name in self._columns), strict=True)
+
+
+class ImageClassification(_Classification):
+    """Fine-tunes a vision model, whose own processor prepares each image. Under LoRA the head is trained too."""
+
+    kind: ClassVar[str] = "image-classification"
+    _auto_class = "AutoModelForImageClassification"
+    _what = "an image classifier"
+    _peft_task = None
+
+    image: str = "image"
+
+    def prepare(self, data: FederatedData, *, training: bool) -> FederatedData:
+        return _Processed(
+            self._with_columns(data), self.image, self._processor, self._labels(data), getattr(torch, self.dtype)
+        )
+
+    def save_preprocessing(self, folder: Path) -> None:
+        self._processor.save_pretrained(folder)
+
+    @cached_property
+    def _processor(self) -> Any:
+        """Pillow's, so that the pixels do not depend on whether torchvision is installed."""
+        return self._files.load("AutoImageProcessor", "an image processor", backend="pil")
+
+    def _with_columns(self, data: FederatedData) -> FederatedData:
+        if isinstance(next(data.pooled(1, shuffle=False), None), tuple | list):
+            names = self.image, self.label
+            return data.map(lambda pair: dict(zip(names, pair, strict=True)))
+        return data.select(self.columns(data, [self.image, self.label]))
+
+
+class _Processed(DataView):
+    """Reads the images one by one, so that each reaches the processor at its own size."""
+
+    def __init__(self, source: FederatedData, column: str, processor: Any, labels: _Labels, dtype: torch.dtype) -> None:
+        super().__init__(source)
+        self._column, self._processor, self._labels, self._dtype = column, processor, labels, dtype
+
+    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
+        examples = [self._source.read(client, rows[index : index + 1], key.fold(index)) for index in range(len(rows))]
+        pixels = self._processor([self._picture(example[self._column]) for example in examples], return_tensors="pt")
+        with locating(self._source):
+            return {"pixel_values": pixels["pixel_values"].to(self._dtype)}, torch.cat(
+                list(map(self._labels, examples))
+            )
+
+    def _picture(self, column: Any) -> Image.Image:
+        is_image = isinstance(column, Tensor) and column.ndim in (3, 4)
+        pixels = as_numbers(column)[0, :3] if is_image else None
+        if pixels is None or len(pixels) == 2 or not 0 <= pixels.min() <= pixels.max() <= 1:
+            raise DataError(
+                f"The column {self._column!r} should hold images: files, bytes from 0 to 255, or floats from 0 to 1, "
+                "with a height and a width. Leave normalising to the model's processor."
+            )
+        return Image.fromarray(pixels.mul(255).round().byte().expand(3, -1, -1).permute(1, 2, 0).numpy())
+
+    def _facts(self) -> Iterable[Any]:
+        return [self._source, self._processor.to_json_string()]
