@@ -13,6 +13,7 @@ from torch import Tensor
 from covey.core.tree import METADATA, map_tensors
 
 _is_eager = ContextVar("is_eager", default=False)
+_is_scoring = ContextVar("is_scoring", default=False)
 
 
 def may_defer() -> bool:
@@ -28,6 +29,20 @@ def nothing_deferred() -> Iterator[None]:
         _is_eager.reset(token)
 
 
+def is_scoring() -> bool:
+    return _is_scoring.get() and not torch.is_grad_enabled()
+
+
+@contextmanager
+def scoring(defers: bool) -> Iterator[None]:
+    """Lets logits be deferred without gradients too, as in an evaluation."""
+    token = _is_scoring.set(defers)
+    try:
+        yield
+    finally:
+        _is_scoring.reset(token)
+
+
 @dataclass
 class Origin:
     """What all the stand-ins that stem from one call of a layer share."""
@@ -38,6 +53,9 @@ class Origin:
     is_computed: bool = False
     """Whether the real output exists. It may then have been changed in place, so no stand-in counts any more."""
     stand_ins: list["weakref.ref[Deferred]"] = field(default_factory=list)
+    is_scoring: bool = False
+    memo: Any = None
+    """A result that several stand-ins may need."""
 
 
 class Deferred(Tensor):
@@ -59,7 +77,7 @@ class Deferred(Tensor):
                 if (stand_in := reference()) is not None:
                     stand_in.computed()
         if self._real is None:
-            with torch.enable_grad():
+            with torch.set_grad_enabled(not self.origin.is_scoring):
                 self._real = self._compute()
         return self._real
 
@@ -75,8 +93,12 @@ class Deferred(Tensor):
         if func in METADATA or func is Tensor.stride:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        is_open = args and type(args[0]) is cls and not args[0].origin.is_computed and torch.is_grad_enabled()
-        if is_open and (result := args[0]._deferred(func, args[1:], kwargs)) is not None:
+        is_open = args and type(args[0]) is cls and not args[0].origin.is_computed
+        if (
+            is_open
+            and torch.is_grad_enabled() != args[0].origin.is_scoring
+            and (result := args[0]._deferred(func, args[1:], kwargs)) is not None
+        ):
             return result
         args, kwargs = map_tensors(lambda leaf: leaf.computed() if isinstance(leaf, Deferred) else leaf, (args, kwargs))
         return func(*args, **kwargs)

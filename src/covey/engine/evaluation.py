@@ -24,14 +24,16 @@ from covey.data import FederatedData
 from covey.data.examples import Rows
 from covey.data.sites import is_elsewhere
 from covey.engine.blame import blamed_on
+from covey.engine.deferred import Deferred, scoring
 from covey.engine.device import loss_on_device
 from covey.engine.job import Job
 from covey.engine.losses import LossWatch, differ_in_unit_axes
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
 from covey.errors import SettingsError, listed
+from covey.metrics import Perplexity
 
-_SHARD_EXAMPLES = 1024
+_SHARD_EXAMPLES, _LARGE_MODELS_SHARD_EXAMPLES = 1024, 64
 _PERCENTILES = (10, 50, 90)
 _PERSONALIZED = "personalized"
 """The metric for the fraction of examples that were evaluated with their client's local tensors."""
@@ -66,7 +68,10 @@ class Evaluation(Record):
 
 def accuracy(output: Any, target: Tensor, ignored: int) -> Tensor:
     """Returns whether the top-scoring class is the target, for each target that is not ignored."""
-    return torch.eq(logits_of(output).argmax(1), target)[target.long() != ignored]
+    scores, counted = logits_of(output), target.long() != ignored
+    if isinstance(scores, Deferred):  # so that the ignored rows are never computed
+        return torch.eq(scores.movedim(1, -1)[counted].argmax(1), target[counted])
+    return torch.eq(scores.argmax(1), target)[counted]
 
 
 def accuracy_in_loss(output: Any, target: Any, loss: Loss) -> Tensor:
@@ -91,25 +96,24 @@ class EvaluationBlock:
 
 
 def shards(
-    split: str,
-    data: FederatedData,
-    evaluation: Evaluation,
-    key: Key,
-    local: Callable[[ClientId], State | None] | None,
+    job: Job, split: str, evaluation: Evaluation, local: Callable[[ClientId], State | None] | None
 ) -> Iterator[EvaluationBlock]:
-    for spans in _spans(data, evaluation, key.fold("evaluation", split)):
+    examples = _LARGE_MODELS_SHARD_EXAMPLES if job.model_spec.is_large else _SHARD_EXAMPLES
+    for spans in _spans(job.splits[split], evaluation, examples, job.key.fold("evaluation", split)):
         tensors = {client: state for client, _ in spans if (state := local(client))} if local else None
         yield EvaluationBlock(split, evaluation.batch_size, spans, evaluation.per_client or bool(local), tensors)
 
 
-def _spans(data: FederatedData, evaluation: Evaluation, key: Key) -> Iterator[Sequence[tuple[ClientId, Rows | range]]]:
+def _spans(
+    data: FederatedData, evaluation: Evaluation, examples: int, key: Key
+) -> Iterator[Sequence[tuple[ClientId, Rows | range]]]:
     """Yields each shard's clients and their rows. A federation has one shard, so that each site is asked once."""
     ends, batch_size = data._ends, evaluation.batch_size
     count = min(total := int(ends[-1]), evaluation.examples or total)
     if is_elsewhere(data) and 0 < count == total:
         yield [(client, range(data.size(client))) for client in data.client_ids if data.size(client)]
         return
-    length = max(count, 1) if is_elsewhere(data) else batch_size * max(1, _SHARD_EXAMPLES // batch_size)
+    length = max(count, 1) if is_elsewhere(data) else batch_size * max(1, examples // batch_size)
     chosen = np.sort(key.rng().choice(total, count, replace=False)) if count < total else None
     for start in range(0, count, length):
         pooled = np.arange(start, min(start + length, count)) if chosen is None else chosen[start : start + length]
@@ -140,6 +144,7 @@ def evaluate(job: Job, replica: Replica, objective: Objective, weights: Weights,
     replica.invalidate_frozen()
     scores = Scores()
 
+    @scoring(all(map(_takes_deferred_logits, job.metrics.values())))
     def score(client: ClientId, batch: Batch, examples: int) -> None:
         """Adds one batch to `scores`, or nothing if any step raises."""
         (inputs, targets), sums, counts = batch, MetricSums(), {}
@@ -171,6 +176,10 @@ def evaluate(job: Job, replica: Replica, objective: Objective, weights: Weights,
             with blamed_on(piece.client, f"Evaluating {shard.split} data of"):
                 score(*piece)
     return scores
+
+
+def _takes_deferred_logits(metric: Any) -> bool:
+    return type(metric) is Perplexity or getattr(metric, "func", None) in (accuracy, accuracy_in_loss)
 
 
 def _batches(job: Job, objective: Objective, shard: EvaluationBlock) -> Iterator[_ClientBatch]:

@@ -1,7 +1,7 @@
 """A language model's logits, which are computed only where the loss looks at them, and a chunk at a time.
 
 The output layer returns a stand-in that holds the layer's input. It can be sliced, transposed, reshaped and given to
-cross-entropy.
+cross-entropy. In an evaluation its rows can also be selected, and their top classes found.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from covey.core.kernels.products import outer_sum, project
-from covey.engine.deferred import Deferred, Origin, may_defer
+from covey.engine.deferred import Deferred, Origin, is_scoring, may_defer
 
 _MIN_WORDS = 1000
 _CHUNK_VALUES = 2**22
@@ -42,10 +42,12 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     tensors = [tensor for tensor in (layer.weight, layer.bias) if tensor is not None]
     is_stacked = not all(type(tensor) is nn.Parameter for tensor in tensors)
     is_exact = input.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled(input.device.type)
-    if is_stacked or not (is_exact and may_defer()):
+    if is_stacked or not (is_exact and (may_defer() or is_scoring())):
         return compute()
     shape = *input.shape[:-1], layer.out_features
-    return _Logits(shape, Origin(input, layer.weight, layer.bias), compute, input, input.ndim - 1)
+    return _Logits(
+        shape, Origin(input, layer.weight, layer.bias, is_scoring=is_scoring()), compute, input, input.ndim - 1
+    )
 
 
 class _Logits(Deferred):
@@ -65,6 +67,8 @@ class _Logits(Deferred):
             return self.hidden.requires_grad or weight.requires_grad
         if name in ("float", "to") and (args or (torch.float32,)) in [(self.dtype,), (self.device,)] and not kwargs:
             return self
+        if self.origin.is_scoring and (scored := self._scored(name, args, kwargs)) is not None:
+            return scored
         if name == "split" and isinstance(args[0], list) and kwargs == {"dim": 0} and self.axis:
             return None if weight.requires_grad else self._split(args[0])  # or each piece would have a gradient
         if (name in _MOVES | _RESHAPES or func == _MATRIX_TRANSPOSE) and _are_plain(args):
@@ -85,6 +89,15 @@ class _Logits(Deferred):
             return None
         return _Logits(shape, self.origin, lambda: change(self.computed()), hidden, axis)
 
+    def _scored(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """Selects rows by a mask, or returns their top classes."""
+        if kwargs or len(args) != 1 or self.axis != self.ndim - 1:
+            return None
+        if name == "__getitem__" and getattr(mask := args[0], "dtype", None) is torch.bool and mask.ndim == self.axis:
+            hidden = self.hidden[mask]
+            return _Logits((len(hidden), self.shape[-1]), self.origin, lambda: self.computed()[mask], hidden, 1)
+        return _summary(self.origin, self.hidden)[1] if (name, args[0], self.ndim) == ("argmax", 1, 2) else None
+
     def _split(self, sizes: list[int]) -> list[Tensor]:
         def piece(index: int) -> Tensor:
             return self.computed().narrow(0, sum(sizes[:index]), sizes[index])
@@ -97,15 +110,44 @@ class _Logits(Deferred):
     def _cross_entropy(
         self, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float, **options: Any
     ) -> Tensor | None:
-        is_plain = reduction != "none" and not label_smoothing and all(option is None for option in options.values())
+        is_plain = (
+            (reduction != "none" or self.origin.is_scoring)
+            and not label_smoothing
+            and all(option is None for option in options.values())
+        )
         are_labels = target.dtype is torch.int64 and target.shape == self.shape[:1] + self.shape[2:]
         if not (is_plain and are_labels and self.axis == 1):
             return None
         counted = target != ignore_index
         hidden, labels = self.hidden.movedim(1, -1)[counted], target[counted]
+        if self.origin.is_scoring:
+            losses = hidden.new_zeros(target.shape).masked_scatter_(counted, _losses(self.origin, hidden, labels))
+            return losses if reduction == "none" else losses.sum() / (len(labels) if reduction == "mean" else 1)
         total: Tensor = ChunkedCrossEntropy.apply(hidden, self.origin.weight, self.origin.bias, labels)  # type: ignore[no-untyped-call]
         # The mean of nothing is NaN, as in torch, and has a gradient of zero.
         return total if reduction == "sum" else total / len(labels) if len(labels) else total + math.nan
+
+
+def _summary(origin: Origin, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the log-sum-exp and the top class of each row's logits, which the loss and the metrics share."""
+    if not (origin.memo and origin.memo[0].equal(hidden)):
+        totals, tops = [], []
+        for rows in hidden.split(_chunk_rows(origin.weight)):
+            logits = project(rows, origin.weight.T)
+            highest, top = (logits if origin.bias is None else logits.add_(origin.bias)).max(1)
+            totals.append(logits.sub_(highest[:, None]).exp_().sum(1).log_().add_(highest))
+            tops.append(top)
+        origin.memo = hidden, torch.cat(totals), torch.cat(tops)
+    return origin.memo[1], origin.memo[2]
+
+
+def _losses(origin: Origin, hidden: Tensor, labels: Tensor) -> Tensor:
+    own = (hidden * origin.weight.index_select(0, labels)).sum(1)
+    return _summary(origin, hidden)[0] - (own if origin.bias is None else own + origin.bias[labels])
+
+
+def _chunk_rows(weight: Tensor) -> int:
+    return max(_MIN_CHUNK_ROWS, _CHUNK_VALUES // len(weight))
 
 
 def packed(tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -147,7 +189,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
-        total, rows = hidden.new_zeros(()), max(_MIN_CHUNK_ROWS, _CHUNK_VALUES // len(weight))
+        total, rows = hidden.new_zeros(()), _chunk_rows(weight)
         for_hidden, for_weight, for_bias = [], None, None
         for inputs, targets in zip(hidden.split(rows), labels.split(rows), strict=True):
             logits = project(inputs, weight.T)

@@ -83,6 +83,11 @@ class ModelSpec:
     function: Callable[[], Any] | None = None
     """The user's function. It stays in this process, since it may hold the whole model."""
 
+    @property
+    def is_large(self) -> bool:
+        """Whether each example takes so long that trials and evaluation blocks should have few."""
+        return sum(slot.size for slot in self.layout.slots) > 2 * 10**7
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"function": None}
 

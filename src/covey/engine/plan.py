@@ -17,9 +17,9 @@ from covey.engine.discovery import warn_of_missing_gradients
 from covey.engine.job import ClientTask, Job
 from covey.engine.replica import Replica
 from covey.engine.resident.probe import ResidentPlan, plan_resident
-from covey.engine.savings import Savings, find_savings
+from covey.engine.savings import Savings, find_savings, with_frozen_layers
 from covey.engine.sequential import Sequential
-from covey.engine.stacked.engine import ProbeResult
+from covey.engine.stacked.engine import STACK_BYTES, ProbeResult
 from covey.engine.stacked.obstacles import Unstackable
 from covey.engine.stacked.probe import probe
 from covey.engine.trial import activation_bytes, probe_pair, with_channels_last
@@ -96,6 +96,7 @@ def plan_engine(
             stacked = _plan_stacking(job, layouts, weights, pair, stack, engine == "stacked", on_cpu)
             plan = stacked if stacked.probe_result else replace(plan, reason=stacked.reason)
         if not plan.probe_result:
+            savings = with_frozen_layers(savings, channels_last or plain, weights, pair[0]) if on_cpu else savings
             with suppress(Exception):  # a training function may call the model differently
                 plan = replace(plan, example_bytes=activation_bytes(plain, weights, pair[0]))
     savings = savings if plan.channels_last == bool(channels_last) else Savings()
@@ -133,6 +134,10 @@ def _plan_stacking(
         is_faster, reason = _is_faster(job, stack, factorable)
         if not is_faster:  # even at best, so skip the probe, which takes seconds for a large model
             return EnginePlan(1, reason)
+    if not forced:
+        with suppress(Exception):  # the probe says what is wrong
+            if 2 * activation_bytes(layouts[-1], weights, pair[0]) * _median_batch(job) > STACK_BYTES:
+                return EnginePlan(1, "one client's batch already fills a stack")
     try:
         if not job.conventions.has_dense_rows:
             raise Unstackable("its batches are not dense tensors with a row for each example")

@@ -3,14 +3,16 @@
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
-from covey.core import Role, Weights
+from covey.core import ClientRule, Role, Weights
 from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
 from covey.engine.deferred import Deferred
+from covey.engine.frozen_layers import large_frozen_layers, speed_up_frozen
 from covey.engine.job import ClientTask
 from covey.engine.logits import defer_logits, widest_head
 from covey.engine.pooled import can_defer, defer_convolution
@@ -27,6 +29,8 @@ class Savings:
     """The output layer of a language model, and the convolutions that are followed by max pooling."""
     sparse: tuple[str, ...] = ()
     """The embeddings whose gradients have only the rows that a batch has read."""
+    frozen: tuple[str, ...] = ()
+    """The large frozen linear layers. A stack cannot use their custom backward pass."""
 
     def apply(self, replica: Replica) -> None:
         """Lasts until the replica is reset, unless its attributes are saved again."""
@@ -35,6 +39,8 @@ class Savings:
             (defer_convolution if isinstance(layers[name], nn.Conv2d) else defer_logits)(layers[name])
         for name in self.sparse:
             layers[name].sparse = True
+        for name in self.frozen:
+            speed_up_frozen(layers[name])
 
     def apply_for_good(self, replica: Replica) -> None:
         self.apply(replica)
@@ -43,12 +49,63 @@ class Savings:
 
 def find_savings(engine: Sequential, weights: Weights, task: ClientTask, on_cpu: bool) -> Savings:
     """Returns the savings that take effect and leave a batch's gradients as they are, and applies them."""
-    replica, objective, rule = engine.replica, engine.objective, engine.rule
-    layers, sgd = dict(replica.module.named_modules()), promised(rule, "sgd_settings")
+    replica, rule, trials = engine.replica, engine.rule, _Trials(engine, weights, task)
+    savings, sgd = Savings(), promised(rule, "sgd_settings")
+    if _is_coveys(rule):
+        savings = trials.with_more(savings, deferred=widest_head(replica.module))
+    if replica.channels_last:
+        convolutions = tuple(name for name, layer in replica.module.named_modules() if can_defer(layer))
+        savings = trials.with_more(savings, deferred=convolutions)
+    if on_cpu and sgd and sgd.is_plain:
+        savings = trials.with_more(savings, sparse=tuple(large_tables(replica.module)))
+    replica.reset(weights)
+    savings.apply_for_good(replica)
+    return savings
 
-    def trial(savings: Savings) -> tuple[Tensor, tuple[str, ...]]:
+
+def with_frozen_layers(savings: Savings, engine: Sequential, weights: Weights, task: ClientTask) -> Savings:
+    """Adds what only the sequential engine on a CPU can use."""
+    engine.replica.reset(weights)
+    layers = large_frozen_layers(engine.replica.module) if _is_coveys(engine.rule) else ()
+    return _Trials(engine, weights, task).with_more(savings, frozen=layers)
+
+
+def _is_coveys(rule: ClientRule) -> bool:
+    """Only Covey's own rules are known to pass the output to the loss, and to take one gradient of that."""
+    return rule.uses_loss and type(rule).train.__module__.startswith("covey.")
+
+
+@dataclass
+class _Trials:
+    engine: Sequential
+    weights: Weights
+    task: ClientTask
+
+    def with_more(self, savings: Savings, **more: tuple[str, ...]) -> Savings:
+        candidate = replace(savings, **{kind: getattr(savings, kind) + names for kind, names in more.items()})
+        if candidate == savings:
+            return savings
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                actual, spared = self._run(candidate)
+                if spared != candidate.deferred:
+                    return self.with_more(savings, deferred=spared[len(savings.deferred) :])
+                is_same = (actual - self._expected).norm() <= 1e-4 * self._expected.norm()
+        except Exception as error:
+            if is_out_of_memory(error):  # otherwise free memory would change the result
+                raise
+            return savings
+        return candidate if is_same else savings
+
+    @cached_property
+    def _expected(self) -> Tensor:
+        return self._run(Savings())[0]
+
+    def _run(self, savings: Savings) -> tuple[Tensor, tuple[str, ...]]:
         """Returns the gradients, and the layers whose output was never computed by itself."""
-        replica.reset(weights)
+        replica, objective, task = self.engine.replica, self.engine.objective, self.task
+        layers = dict(replica.module.named_modules())
+        replica.reset(self.weights)
         savings.apply(replica)
         (inputs, targets), outputs = next(iter(task.batches())), dict[nn.Module, Tensor]()
         task.key.seed_globals()
@@ -60,35 +117,5 @@ def find_savings(engine: Sequential, weights: Weights, task: ClientTask, on_cpu:
                 )
             objective.loss(objective.forward(replica.module, inputs), targets).value.backward()
         spared = {layer for layer, y in outputs.items() if isinstance(y, Deferred) and not y.origin.is_computed}
-        gradients = (replica.tensors[slot].grad for slot in replica.layout[Role.TRAINED])
-        return replica.flatten(Role.TRAINED, gradients), tuple(
-            name for name in savings.deferred if layers[name] in spared
-        )
-
-    def with_more(savings: Savings, **more: tuple[str, ...]) -> Savings:
-        candidate = replace(savings, **{kind: getattr(savings, kind) + names for kind, names in more.items()})
-        if candidate == savings:
-            return savings
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                actual, spared = trial(candidate)
-                if spared != candidate.deferred:
-                    return with_more(savings, deferred=spared[len(savings.deferred) :])
-                expected = trial(Savings())[0]
-        except Exception as error:
-            if is_out_of_memory(error):  # otherwise free memory would change the result
-                raise
-            return savings
-        return candidate if (actual - expected).norm() <= 1e-4 * expected.norm() else savings
-
-    savings = Savings()
-    # Only Covey's own rules are known to do nothing with the output but pass it to the loss.
-    if rule.uses_loss and type(rule).train.__module__.startswith("covey."):
-        savings = with_more(savings, deferred=widest_head(replica.module))
-    if replica.channels_last:
-        savings = with_more(savings, deferred=tuple(name for name, layer in layers.items() if can_defer(layer)))
-    if on_cpu and sgd and sgd.is_plain:
-        savings = with_more(savings, sparse=tuple(large_tables(replica.module)))
-    replica.reset(weights)
-    savings.apply_for_good(replica)
-    return savings
+        gradients = replica.flatten(Role.TRAINED, (replica.tensors[slot].grad for slot in replica.layout[Role.TRAINED]))
+        return gradients, tuple(name for name in savings.deferred if layers[name] in spared)

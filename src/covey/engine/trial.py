@@ -23,14 +23,15 @@ from covey.errors import ClientError, DataError
 
 Result = TypeVar("Result")
 
-_BATCH_SIZE = 8
+_BATCH_SIZE, _LARGE_MODELS_BATCH_SIZE = 8, 2
 
 
 def probe_pair(job: Job, objective: Objective) -> list[ClientTask]:
     """Returns tasks for the two largest readable clients, with one key and the same few small batch lengths."""
     data, schedule = job.population, job.rule.schedule
     candidates = largest_clients(data)
-    batch_size = min(schedule.batch_size or _BATCH_SIZE, _BATCH_SIZE, data.size(candidates[:2][-1]))
+    most = _LARGE_MODELS_BATCH_SIZE if job.model_spec.is_large else _BATCH_SIZE
+    batch_size = min(schedule.batch_size or most, most, data.size(candidates[:2][-1]))
     # A batch of one example takes other code paths, also in torch. It is tested only if some client will have one.
     has_batch_of_one = schedule.batch_size and (data.sizes % schedule.batch_size == 1).any()
     lengths = (

@@ -182,6 +182,6 @@ class Prepared:
         personalized = not job.privacy if evaluation.personalized is None else evaluation.personalized
         local = local if self.has_local and personalized else None
         for split in self.evaluated:
-            results = executor.map(shared, shards(split, job.splits[split], evaluation, job.key, local))
+            results = executor.map(shared, shards(job, split, evaluation, local))
             metrics |= summarize(split, results, job.metrics, evaluation.per_client)
         return metrics
