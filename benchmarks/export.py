@@ -62,6 +62,10 @@ def with_known_cohorts(experiment: covey.Experiment) -> covey.Experiment:
     return experiment.replace(privacy=None, sampler=sample.Uniform(cohort=expected))
 
 
+def tokens_of(data: covey.data.FederatedData, client: str | int) -> int:
+    return sum(int((targets != -100).sum()) for _, targets in data.batches(client, READ_BATCH))
+
+
 def export(path: Path, folder: Path, rounds: int) -> None:
     experiment, method = covey.load(path).experiment, method_of(path)
     if experiment.test is None:
@@ -95,6 +99,7 @@ def export(path: Path, folder: Path, rounds: int) -> None:
         compressor=dict(experiment.compressor or {}),
         attackers=sorted(positions[client] for client in experiment.attackers()),
         sizes=data.sizes.tolist(),
+        tokens=[tokens_of(data, client) for client in positions] if task and task.weighting == "tokens" else None,
         cohorts=cohorts,
     ).write(folder)
     cloudpickle.register_pickle_by_value(covey)

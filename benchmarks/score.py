@@ -14,7 +14,8 @@ def score(folder: Path, weights: Path) -> tuple[float, float]:
     workload, model = Workload.read(folder), read_model(folder).eval()
     model.load_state_dict(load_file(weights))
     right = loss = counted = 0.0
-    for inputs, targets in zip(*(own.split(50) for own in read_examples(folder / "test.safetensors")), strict=True):
+    for batch in zip(*(own.split(50) for own in read_examples(folder / "test.safetensors")), strict=True):
+        inputs, targets = workload.trimmed(*batch)
         scores, count = class_scores(model(inputs)), int((targets != workload.padding).sum())
         right += int(((scores.argmax(1) == targets) & (targets != workload.padding)).sum())
         loss, counted = loss + count * float(workload.loss(scores, targets)), counted + count

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 
 Examples = tuple[Tensor, Tensor]
 
@@ -36,6 +36,7 @@ class Workload:
     compressor: dict[str, float]
     attackers: list[int]
     sizes: list[int]
+    tokens: list[int] | None  # each client's weight, where texts are padded for each batch
     cohorts: list[list[int]]
 
     @classmethod
@@ -48,6 +49,17 @@ class Workload:
     def clients(self, folder: Path, device: str = "cpu") -> list[Examples]:
         inputs, targets = read_examples(folder / "train.safetensors", device)
         return list(zip(inputs.split(self.sizes), targets.split(self.sizes), strict=True))
+
+    def trimmed(self, inputs: Tensor, targets: Tensor) -> Examples:
+        """Texts are stored at one length, and a batch is cut to its longest."""
+        if not self.tokens:
+            return inputs, targets
+        width = max((targets != self.padding).any(0).nonzero().flatten().tolist(), default=0) + 1
+        return inputs[:, :width], targets[:, :width]
+
+    def batch_loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        inputs, targets = self.trimmed(inputs, targets)
+        return self.loss(model(inputs), targets)
 
     def loss(self, output: Any, targets: Tensor) -> Tensor:
         scores = class_scores(output)
@@ -73,6 +85,10 @@ def write_weights(model: nn.Module, path: Path) -> None:
 
 def write_examples(batches: Iterable[Examples], path: Path) -> None:
     inputs, targets = zip(*batches, strict=True)
+    if isinstance(inputs[0], dict):  # texts, which were padded for each batch
+        width = max(batch.shape[1] for batch in targets)
+        inputs = [pad(batch["input_ids"], (0, width - batch["input_ids"].shape[1])) for batch in inputs]
+        targets = [pad(batch, (0, width - batch.shape[1]), value=-100) for batch in targets]
     save_file({"inputs": torch.cat(inputs), "targets": torch.cat(targets)}, path)
 
 

@@ -15,6 +15,7 @@ from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.algorithm.scaffold import SCAFFOLD, SCAFFOLDParams
 from pfl.callback.base import TrainingProcessCallback
+from pfl.context import UserContext
 from pfl.data.dataset import Dataset
 from pfl.data.federated_dataset import FederatedDataset
 from pfl.data.user_state import AbstractUserStateStorage, InMemoryUserStateStorage
@@ -36,7 +37,7 @@ class Classifier(nn.Module):
         self.network, self.workload = network, workload
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return self.workload.loss(self.network(inputs), targets)
+        return self.workload.batch_loss(self.network, inputs, targets)
 
     def metrics(self, inputs: Tensor, targets: Tensor) -> dict[str, float]:
         """pfl evaluates its users in the first round whatever the frequency; this makes that free."""
@@ -80,6 +81,17 @@ class SharedStates(AbstractUserStateStorage):
         )
 
 
+class WeightByTokens(WeightByDatapoints):
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+
+    def postprocess_one_user(
+        self, *, stats: MappedVectorStatistics, user_context: UserContext
+    ) -> tuple[MappedVectorStatistics, Metrics]:
+        stats.reweight(self.tokens[int(user_context.user_id)])
+        return stats, Metrics()
+
+
 class EndOfRound(TrainingProcessCallback):
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
@@ -92,7 +104,9 @@ class EndOfRound(TrainingProcessCallback):
 
 
 def costs(workload: Workload) -> dict[int, int] | None:
-    """What pfl balances its ranks by: a user's steps, plus about one for copying its weights."""
+    """What pfl balances its ranks by: a user's tokens, or its steps plus about one for copying its weights."""
+    if workload.tokens:
+        return {user: tokens + 1 for user, tokens in enumerate(workload.tokens)}
     if len(set(workload.sizes)) == 1:
         return None  # balancing would cost a helper process per rank and gain nothing
     return {user: workload.epochs * math.ceil(n / workload.batch_size) + 1 for user, n in enumerate(workload.sizes)}
@@ -115,6 +129,8 @@ def local_optimizer(workload: Workload, parameters: Iterable[Tensor], lr: float)
 def postprocessors(workload: Workload) -> list[Postprocessor]:
     if privacy := workload.privacy:
         return [CentrallyAppliedPrivacyMechanism(GaussianMechanism(privacy["clip"], privacy["noise_multiplier"]))]
+    if workload.tokens:
+        return [WeightByTokens(workload.tokens)]
     return [WeightByDatapoints()] if len(set(workload.sizes)) > 1 else []  # equal weights would only cost a pass
 
 

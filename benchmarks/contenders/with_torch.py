@@ -30,6 +30,28 @@ def fedavg(model: nn.Module, clients: list[Examples], workload: Workload) -> Ite
         yield
 
 
+def adapters(model: nn.Module, clients: list[Examples], workload: Workload) -> Iterator[None]:
+    """FedAvg on a peft model. There is one model, and only its trained tensors are reset and averaged."""
+    trained, weights = (
+        [own for own in model.train().parameters() if own.requires_grad],
+        workload.tokens or workload.sizes,
+    )
+    shared = parameters_to_vector(trained).detach()
+    for cohort in workload.cohorts:
+        total, mean = sum(weights[client] for client in cohort), torch.zeros_like(shared)
+        for client in cohort:
+            vector_to_parameters(shared.clone(), trained)
+            optimizer = torch.optim.SGD(trained, lr=workload.lr, fused=True)
+            for _ in range(workload.epochs):
+                for batch in zip(*(own.split(workload.batch_size) for own in clients[client]), strict=True):
+                    optimizer.zero_grad()
+                    workload.batch_loss(model, *batch).backward()
+                    optimizer.step()
+            mean.add_(parameters_to_vector(trained).detach(), alpha=weights[client] / total)
+        vector_to_parameters(shared := mean, trained)
+        yield
+
+
 def fetchsgd(model: nn.Module, clients: list[Examples], workload: Workload) -> Iterator[None]:
     rows, columns, k, momentum = (workload.compressor[name] for name in ("rows", "columns", "k", "momentum"))
     device = next(model.parameters()).device
@@ -78,6 +100,7 @@ def main(job: Job) -> None:
     torch.manual_seed(0)
     workload, model, clock = Workload.read(job.exported), read_model(job.exported, job.device), Clock(job)
     method = {own.__name__: own for own in (fedavg, fetchsgd, median)}[workload.method]
+    method = adapters if method is fedavg and hasattr(model, "peft_config") else method
     for _ in method(model, workload.clients(job.exported, job.device), workload):
         clock.end_round()
     write_weights(model, job.final_weights)
