@@ -26,6 +26,7 @@ from .errors import SettingsError as SettingsError
 from .errors import StorageError as StorageError
 from .experiment import Experiment as Experiment
 from .experiment.explanation import Explanation as Explanation
+from .experiment.export import export as export
 from .reports import plot as plot
 from .reports import report as report
 from .runs.history import History as History

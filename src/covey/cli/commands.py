@@ -143,6 +143,17 @@ def evaluate(
 
 
 @app.command()
+def export(
+    folder: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A run folder, or its best.safetensors.", show_default=False)
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the model.")],
+) -> None:
+    """Save a fine-tuned model whole, with its adapters merged in."""
+    print(f"Wrote {covey.export(folder, out)}")
+
+
+@app.command()
 def sweep(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A sweep file (TOML).", show_default=False)],

@@ -68,6 +68,8 @@ class FixedTensors(Mapping[str, Tensor]):
         if large and hasattr(os, "memfd_create"):
             with suppress(OSError):  # an enclave has no such files, and then each module gets a copy
                 file = _MemoryFile.of({name: tensors[name] for name in large})
+                # The others may be views of a mapped checkpoint, and would keep all of that in memory.
+                tensors = {name: tensor if name in large else tensor.clone() for name, tensor in tensors.items()}
         return cls(tensors, large, file)
 
     @property

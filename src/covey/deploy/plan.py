@@ -150,7 +150,7 @@ class Plan:
         code = [*modules_in(self.folder).values(), *self.module_files().values()]
         named = _strings([self.table.get("weights"), self.table.get("task")])
         paths = (self.folder / Path(text).expanduser() for text in named)
-        inputs = [path / "model.safetensors" if path.is_dir() else path for path in paths if path.exists()]
+        inputs = [file for path in paths if path.exists() for file in _read_from(path)]
         return list(dict.fromkeys([self.folder / self.path.name, *code, *inputs]))
 
     def _load(self, source: Data, seed: int, for_task: bool, path: StrPath | None) -> Loaded:
@@ -172,6 +172,13 @@ class Plan:
         agreed = {key: value for key, value in settings.items() if key != "evaluation"}
         terms = dict(dotted(describe(agreed))) | {"shapes": shapes(model_spec.layout), "frozen weights": frozen}
         return PreparedPlan(file, replace(prepared, settings=settings), json.loads(json.dumps(terms)), self.sites)
+
+
+def _read_from(path: Path) -> list[Path]:
+    """Returns the file itself, all files of a pretrained model's folder, or the model of a run's."""
+    if (path / "config.json").is_file():
+        return sorted(file for file in path.iterdir() if file.is_file())
+    return [path / "model.safetensors" if path.is_dir() else path]
 
 
 def digest(terms: Mapping[str, Any]) -> str:

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import psutil
 
-from covey.runtime.allowance import MemoryRelease, portable
+from covey.runtime.allowance import MemoryRelease, portable, release_freed
 
 
 class Message(NamedTuple):
@@ -80,6 +80,7 @@ def main(caller: int, server: int, connection: int, *descriptors: int) -> None:
         while True:
             try:
                 kind, handle = pipe.recv()
+                began = time.monotonic()
                 try:
                     if kind == "shared":
                         shared = shared_box.get(handle)
@@ -95,6 +96,9 @@ def main(caller: int, server: int, connection: int, *descriptors: int) -> None:
                     reply = Message("error", portable(error))
                 pipe.send(reply)
                 release_memory()
+                # Faulting the pages in again costs little beside a long task, or a long wait.
+                if not pipe.poll(0.05 if time.monotonic() - began > 1 else 1):
+                    release_freed()
             except (EOFError, OSError):
                 return
 

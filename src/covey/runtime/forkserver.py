@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import wait
@@ -16,7 +17,7 @@ from covey.runtime import child
 
 _PRELOADED = ("covey.runtime.mailbox", "covey.runtime.threads", "covey.engine.worker", "covey.client", "covey.models")
 """What nearly every worker needs. Nothing here may load Arrow, which starts a thread."""
-_MOST_DESCRIPTORS = 16
+_MOST_BYTES, _MOST_DESCRIPTORS = 256, 16
 _POLL_SECONDS = 0.25
 
 
@@ -28,12 +29,7 @@ def main(caller: int, idle_seconds: float) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, exit statuses would be lost
     requests = os.dup(0)
     os.dup2(1, 0)  # the null device
-    gc.disable()  # until all is imported, which it would only slow
-    with suppress(Exception):  # a worker then fails in the same way, and has somewhere to say so
-        for module in _PRELOADED:
-            import_module(module)
-    gc.freeze()  # or a worker's full collection would walk through all of torch, and copy its pages
-    gc.enable()
+    _load(_PRELOADED)
     os.chdir("/")
     server = os.getpid()
     with socket.socket(fileno=requests) as listener:
@@ -45,11 +41,20 @@ def main(caller: int, idle_seconds: float) -> None:
     child.main(caller, server, *descriptors)
 
 
+def _load(modules: Iterable[str]) -> None:
+    gc.disable()  # until all is imported, which it would only slow
+    with suppress(Exception):  # a worker then fails in the same way, and has somewhere to say so
+        for module in modules:
+            import_module(module)
+    gc.freeze()  # or a worker's full collection would walk through all of torch, and copy its pages
+    gc.enable()
+
+
 def _serve(caller: int, listener: socket.socket, idle_seconds: float) -> list[int]:
     """Forks a worker for each request, and returns the request's descriptors in it. In the server it returns none.
 
-    A request's first descriptor is a status socket, which is sent the worker's pid. When the caller shuts it down, the
-    worker is killed and reaped, and the socket is sent its exit status.
+    A request names further modules to load first. Its first descriptor is a status socket, which is sent the worker's
+    pid. When the caller shuts it down, the worker is killed and reaped, and the socket is sent its exit status.
     """
     workers: dict[socket.socket, int] = {}
     is_listening, last_busy = True, time.monotonic()
@@ -58,7 +63,8 @@ def _serve(caller: int, listener: socket.socket, idle_seconds: float) -> list[in
             if isinstance(ready, socket.socket) and ready in workers:
                 with ready:
                     _send(ready, _end(workers.pop(ready)))
-            elif descriptors := socket.recv_fds(listener, 1, _MOST_DESCRIPTORS)[1]:
+            elif descriptors := (request := socket.recv_fds(listener, _MOST_BYTES, _MOST_DESCRIPTORS))[1]:
+                _load(request[0].decode().split())
                 status = socket.socket(fileno=descriptors.pop(0))
                 if not (pid := os.fork()):
                     for connection in (status, *workers):

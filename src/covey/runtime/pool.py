@@ -20,7 +20,12 @@ from covey.runtime.variables import thread_variables
 
 class _Process(WorkerConnection):
     def __init__(
-        self, device: str, limits: ProcessLimits, common: Sequence[Mailbox], setup: SharedMemoryHandle
+        self,
+        device: str,
+        limits: ProcessLimits,
+        common: Sequence[Mailbox],
+        setup: SharedMemoryHandle,
+        libraries: Sequence[str],
     ) -> None:
         self.device, self._box = device, Mailbox.create()
         self.pipe, child_end = Pipe()
@@ -29,7 +34,7 @@ class _Process(WorkerConnection):
         with child_end, ExitStack() as on_failure:
             on_failure.callback(self._box.close)
             on_failure.callback(self.pipe.close)
-            self.process = ForkedProcess([child_end.fileno(), *boxes, *context.streams])
+            self.process = ForkedProcess([child_end.fileno(), *boxes, *context.streams], libraries)
             on_failure.pop_all()
         self.pid, self.name = self.process.pid, f"worker process {self.process.pid}"
         self._send((context, limits, device))
@@ -73,9 +78,11 @@ class _Process(WorkerConnection):
 class Pool(Dispatcher[_Process]):
     """Each worker has a pipe and a mailbox of its own, so the caller needs no thread to serve them."""
 
-    def __init__(self, devices: Sequence[str], limits: ProcessLimits, faults: Faults) -> None:
+    def __init__(
+        self, devices: Sequence[str], limits: ProcessLimits, faults: Faults, libraries: Sequence[str] = ()
+    ) -> None:
         super().__init__(devices, faults)
-        self._limits = limits
+        self._limits, self._libraries = limits, libraries
 
     @property
     def pids(self) -> list[int]:
@@ -91,7 +98,7 @@ class Pool(Dispatcher[_Process]):
 
     @explaining_open_files()
     def _launch(self, device: str) -> _Process:
-        return _Process(device, self._limits, (self._setup_box, self._shared_box), self._setup_handle)
+        return _Process(device, self._limits, (self._setup_box, self._shared_box), self._setup_handle, self._libraries)
 
     def _share(self, shared: Any) -> SharedMemoryHandle:
         return self._shared_box.put(pack(shared))

@@ -120,14 +120,17 @@ def expect_no_pool() -> None:
 class ForkedProcess:
     """A process that runs `child.main` with copies of these descriptors."""
 
-    def __init__(self, descriptors: Sequence[int]) -> None:
+    def __init__(self, descriptors: Sequence[int], libraries: Sequence[str] = ()) -> None:
+        """The fork server loads the `libraries` first, so that its workers share their memory."""
         for attempts_left in (1, 0):  # the server may end, idle or killed, just as it is asked
             self._status, server_end = _socket_pair()
             try:
                 with server_end, _servers.lock:
                     server = _servers.current()
                     server.is_used = True
-                    socket.send_fds(server.requests, [b"f"], [server_end.fileno(), *descriptors])
+                    socket.send_fds(
+                        server.requests, [" ".join(["", *libraries, ""]).encode()], [server_end.fileno(), *descriptors]
+                    )
                 self.pid: int = self._receive()
                 self._process = psutil.Process(self.pid)
                 break

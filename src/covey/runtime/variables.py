@@ -15,8 +15,9 @@ _READ_WHILE_LOADING = (
     *("PYTHON", "LANG", "LC_", "TZ", "TMPDIR", "LD_", "DYLD_", "GLIBC_", "MALLOC_", "PYDANTIC_"),
     *("TORCH", "PYTORCH_", "ATEN_", "C10_", "THP_", "ONEDNN_", "DNNL_", "MKL", "FBGEMM_", "NPY_", "NUMPY_"),
     *("OMP_", "GOMP_", "KMP_", "OPENBLAS_", "CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_", "HIP_", "HSA_", "ROCR_"),
+    *("HF_", "TRANSFORMERS_"),
 )
-"""The prefixes of the variables that Python, the C library, torch or NumPy may read only once."""
+"""The prefixes of the variables that Python, the C library or a preloaded library may read only once."""
 _SET_BY_LIBRARIES = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR", "CUDA_MODULE_LOADING")
 
 

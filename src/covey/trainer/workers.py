@@ -1,6 +1,8 @@
 """A run's workers. They are started when first needed, and watched for stalls."""
 
 import functools
+import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from covey.engine.data_fingerprint import DataFingerprint
@@ -9,6 +11,7 @@ from covey.engine.worker import Worker
 from covey.runtime.allowance import ProcessLimits
 from covey.runtime.cluster.executor import Cluster
 from covey.runtime.executor import Executor, InProcess
+from covey.runtime.machine import Machine
 from covey.runtime.planner import ResourcePlan
 from covey.runtime.pool import Pool
 from covey.runtime.processes import expect_no_pool
@@ -20,7 +23,9 @@ from covey.trainer.resuming import Start
 
 class Workers:
     def __init__(self, job: Job, start: Start, options: RunOptions, resources: ExitStack) -> None:
-        self.executor = options.executor or executor_for(start.resources, options.resources, options.faults)
+        self.executor = options.executor or executor_for(
+            start.resources, options.resources, options.faults, _libraries(job)
+        )
         resources.callback(self.executor.close)
         if not isinstance(self.executor, Pool):
             expect_no_pool()
@@ -46,8 +51,15 @@ class Workers:
         self._is_started = True
 
 
-def executor_for(plan: ResourcePlan, resources: Resources, faults: Faults) -> Executor:
+def _libraries(job: Job) -> list[str]:
+    """Returns the large libraries that a pool's workers can share. With a GPU, importing them would start CUDA."""
+    if not job.model_spec.saving.base or Machine.detect().gpus:
+        return []
+    return [name for name in ("transformers.modeling_utils", "peft") if name in sys.modules]
+
+
+def executor_for(plan: ResourcePlan, resources: Resources, faults: Faults, libraries: Sequence[str] = ()) -> Executor:
     limits = ProcessLimits(plan.threads_per_worker, plan.cache_bytes)
     if plan.ray:
         return Cluster(plan.ray, plan.devices, limits, faults, bool(resources.workers), faults.timeout)
-    return InProcess() if plan.in_process else Pool(plan.devices, limits, faults)
+    return InProcess() if plan.in_process else Pool(plan.devices, limits, faults, libraries)

@@ -14,6 +14,7 @@ from covey.engine.sequential import Sequential
 from covey.engine.stacked.calls import CallPlan
 from covey.engine.stacked.feed import lockstep_groups
 from covey.engine.stacked.obstacles import SharedDraws, Unfactorable, Unstackable
+from covey.engine.stacked.padding import TextPadding
 from covey.engine.stacked.shortcut import one_pass
 from covey.engine.stacked.stack import Stack, StackContext
 from covey.engine.stacked.updates import StackedUpdates
@@ -44,6 +45,7 @@ class ProbeResult:
     calls: CallPlan = field(default_factory=CallPlan)
     is_joint: bool = False
     """Whether the model runs on one large batch, since vmap refuses it."""
+    text_padding: TextPadding | None = None
 
     def client_bytes(self, layout: Layout, lengths: Sequence[int], vectors: int) -> int:
         """Estimates the memory that a client adds to a stack, given its batches and the vectors that it keeps."""
@@ -117,7 +119,9 @@ class Stacked:
 
     def _train_group(self, group: Sequence[ClientTask], weights: Weights) -> tuple[Updates, States]:
         probed = self.probe_result
-        context = stack_context(self.reference, probed.calls, probed.is_joint)
+        context = replace(
+            stack_context(self.reference, probed.calls, probed.is_joint), text_padding=probed.text_padding
+        )
         if probed.one_pass:
             updates, states = Updates([one_pass(context, weights, group)]), States()
         else:

@@ -15,6 +15,7 @@ from covey.core.tree import has_dense_rows, map_leaves, take_rows, tensors_of
 from covey.engine.job import ClientTask
 from covey.engine.stacked.draws import Draws
 from covey.engine.stacked.obstacles import Unstackable
+from covey.engine.stacked.padding import TextPadding
 
 SHAPES_DIFFER = "its batches differ in shape, which padding to a fixed length would avoid"
 
@@ -49,12 +50,14 @@ def batch_starts(lengths: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(lengths.T.cumsum().reshape(lengths.T.shape).T - lengths)
 
 
-def steps(tasks: Sequence[ClientTask], draws: Draws | None = None, *, padded: bool) -> Iterator[Step]:
+def steps(
+    tasks: Sequence[ClientTask], draws: Draws | None = None, *, padded: bool, texts: TextPadding | None = None
+) -> Iterator[Step]:
     """Yields each step's batch. `tasks` are sorted by most steps first, so the active clients are always a prefix."""
     lengths = batch_lengths(tasks)
     widths = (lengths > 0) * lengths.max(1, keepdims=True) if padded else lengths
     are_plain = all(task.reader and task.reader.serves(task.client, sum(task.lengths)) for task in tasks)
-    read = _gathered if are_plain else partial(_joined, draws=draws)
+    read = _gathered if are_plain else partial(_joined, draws=draws, texts=texts)
     shapes = zip(widths.tolist(), lengths.tolist(), np.count_nonzero(lengths, 1).tolist(), strict=True)
     for batch, (step_widths, step_lengths, active) in zip(read(tasks, widths, lengths), shapes, strict=True):
         yield Step(batch[0], batch[1], step_widths[:active], step_lengths[:active])
@@ -70,7 +73,11 @@ def _gathered(tasks: Sequence[ClientTask], widths: NDArray[Any], lengths: NDArra
 
 
 def _joined(
-    tasks: Sequence[ClientTask], widths: NDArray[Any], lengths: NDArray[Any], draws: Draws | None
+    tasks: Sequence[ClientTask],
+    widths: NDArray[Any],
+    lengths: NDArray[Any],
+    draws: Draws | None,
+    texts: TextPadding | None,
 ) -> Iterator[Any]:
     streams = [iter(task.batches()) for task in tasks]
 
@@ -82,7 +89,7 @@ def _joined(
         batches = list(map(next_batch, range(np.count_nonzero(real))))
         if not all(map(has_dense_rows, batches, real.tolist())):
             raise Unstackable("the data's map changes the number of examples in a batch")
-        require_one_shape(batches)
+        require_one_shape(batches := texts.to_longest(batches) if texts else batches)
         batch = map_leaves(lambda *leaves: torch.cat(leaves), *batches)
         if (padded != real).any():
             indices = torch.from_numpy(_padded_indices(real.cumsum() - real, padded, real))

@@ -35,6 +35,7 @@ from covey.engine.stacked.engine import (
 from covey.engine.stacked.feed import require_one_shape
 from covey.engine.stacked.joint import are_close
 from covey.engine.stacked.obstacles import NeedsAutograd, Unstackable
+from covey.engine.stacked.padding import TextPadding
 from covey.engine.stacked.shortcut import one_pass
 from covey.engine.stacked.stack import StackContext
 from covey.engine.trial import activation_bytes
@@ -48,7 +49,17 @@ def probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTask], j
     weights = perturbed(weights, reference.replica.layout)
     pair = [replace(task, key=_KEY.fold(index)) for index, task in enumerate(pair)]
     with as_obstacle(), warnings.catch_warnings(action="ignore"), torch_kernels_only():
-        return _run_probe(_with_sensitive_lr(reference, weights, pair[0]), weights, pair, job)
+        # Under privacy, one client's lengths must not decide another's dropout masks or rounding.
+        padding = None if job.privacy else TextPadding.if_neutral(reference, weights, next(iter(pair[0].batches())))
+        pair = _padded(pair, padding) if padding else pair
+        result = _run_probe(_with_sensitive_lr(reference, weights, pair[0]), weights, pair, job)
+    return replace(result, text_padding=padding)
+
+
+def _padded(pair: Sequence[ClientTask], padding: TextPadding) -> list[ClientTask]:
+    """Pads all their batches to one width, at which both engines draw the same dropout masks."""
+    batches = iter(padding.to_longest([batch for task in pair for batch in task.batches()]))
+    return [replace(task, batches=partial(cloned, [next(batches) for _ in task.lengths])) for task in pair]
 
 
 def _with_sensitive_lr(reference: Sequential, weights: Weights, task: ClientTask) -> Sequential:

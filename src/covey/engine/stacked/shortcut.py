@@ -35,7 +35,7 @@ def one_pass(context: StackContext, weights: Weights, tasks: Sequence[ClientTask
     replica, objective = context.replica, context.objective
     replica.reset(weights)
     tasks[0].key.fold("stack").seed_globals()
-    [step] = steps(tasks, padded=False)
+    [step] = steps(tasks, padded=False, texts=context.text_padding)
     rows, draws = step.real_rows()[-1], torch_draws()  # the last client's rows follow all others
     last = cloned(take_rows(step.inputs, rows))
     with _MixingDetector() as detector:

@@ -29,6 +29,7 @@ from covey.engine.stacked.interception import Interception
 from covey.engine.stacked.joint import JointPass, same_alone
 from covey.engine.stacked.losses import Losses, joined_losses, separate_losses
 from covey.engine.stacked.obstacles import SharedDraws, Unfactorable, Unstackable
+from covey.engine.stacked.padding import TextPadding
 from covey.engine.stacked.updates import StackedUpdates
 from covey.engine.user_state import unpack_state
 
@@ -45,6 +46,7 @@ class StackContext:
     calls: CallPlan = field(default_factory=CallPlan)
     is_joint: bool = False
     """Whether the model runs on one large batch. Otherwise all of its forward pass runs under vmap."""
+    text_padding: TextPadding | None = None
 
     def state_of(self, task: ClientTask) -> State:
         return to_device(unpack_state((task.state or {}).get("rule", {})), self.replica.device)  # type: ignore[no-any-return]
@@ -105,7 +107,9 @@ class Stack:
         with warnings.catch_warnings(), replica.substituted(self._interception.placeholders):
             warnings.filterwarnings("ignore", "There is a performance drop")
             active = 0
-            for number, step in enumerate(steps(self._tasks, self._draws, padded=True)):
+            for number, step in enumerate(
+                steps(self._tasks, self._draws, padded=True, texts=self._context.text_padding)
+            ):
                 if active != (active := len(step.lengths)):
                     leaves = {slot: c.values[:active].detach().requires_grad_() for slot, c in self._copies.items()}
                 self._step(step, leaves, is_first=not number)

@@ -103,11 +103,8 @@ class CausalLM(TextTask):
                 f"The task causal-lm needs the column {wanted}. The data has {has}. "
                 'Name yours in the task, as in text = "body", or prompt = "question" and completion = "answer".'
             )
-        encoder = _NextTokens(self._chat_tokenizer, self._length, columns, self.model)
+        encoder = _NextTokens(self._preprocessor, self._length, columns, self.model)
         return self._tokenized(data, columns.names, encoder, training)
-
-    def save_preprocessing(self, folder: Path) -> None:
-        self._chat_tokenizer.save_pretrained(folder)
 
     @property
     def _choices(self) -> Sequence[_Columns]:
@@ -116,7 +113,7 @@ class CausalLM(TextTask):
         return [_Columns(self.text, messages=self.messages)] if self.text or self.messages else _USUAL_COLUMNS
 
     @cached_property
-    def _chat_tokenizer(self) -> Any:
+    def _preprocessor(self) -> Any:
         tokenizer, template = copy.copy(self._tokenizer), self.chat_template
         if isinstance(template, str) and "{" not in template:
             if not (file := self.relative_to / Path(template).expanduser()).is_file():

@@ -1,10 +1,10 @@
 """Classifies text or images with a pretrained body and a new head."""
 
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
@@ -99,9 +99,9 @@ class _Classification(Pretrained):
             sorted({*range(int(max(counts)) + 1), *map(int, counts)}) if min(counts) >= 0 else sorted(map(int, counts))
         )
 
+    @abstractmethod
     def _with_columns(self, data: FederatedData) -> FederatedData:
         """Returns the data with only the columns that the task reads."""
-        raise NotImplementedError
 
     def _labels(self, data: FederatedData) -> _Labels:
         return _Labels(self.label, self.classes, folder_names(data, self.label))
@@ -135,14 +135,14 @@ class TextClassification(_Classification, TextTask):
         return self.text
 
     def prepare(self, data: FederatedData, *, training: bool) -> FederatedData:
-        encoder = _Texts(self._padding_tokenizer, self._length, self.text, self._labels(data))
+        encoder = _Texts(self._preprocessor, self._length, self.text, self._labels(data))
         return self._tokenized(data, self.columns(data, [*self.text, self.label]), encoder, training)
 
     def _with_columns(self, data: FederatedData) -> FederatedData:
         return data.select(self.columns(data, [*self.text, self.label]))
 
     @cached_property
-    def _padding_tokenizer(self) -> Any:
+    def _preprocessor(self) -> Any:
         """A decoder may have no padding token, and then pads with its end of text."""
         if (tokenizer := self._tokenizer).pad_token is None:
             if tokenizer.eos_token is None:
@@ -150,11 +150,8 @@ class TextClassification(_Classification, TextTask):
             tokenizer.pad_token = tokenizer.eos_token
         return tokenizer
 
-    def save_preprocessing(self, folder: Path) -> None:
-        self._padding_tokenizer.save_pretrained(folder)
-
     def _loading_options(self) -> dict[str, Any]:
-        return super()._loading_options() | {"pad_token_id": self._padding_tokenizer.pad_token_id}
+        return super()._loading_options() | {"pad_token_id": self._preprocessor.pad_token_id}
 
     def _check(self, model: Any) -> None:
         model.config.use_cache = False
@@ -195,14 +192,11 @@ class ImageClassification(_Classification):
 
     def prepare(self, data: FederatedData, *, training: bool) -> FederatedData:
         return _Processed(
-            self._with_columns(data), self.image, self._processor, self._labels(data), getattr(torch, self.dtype)
+            self._with_columns(data), self.image, self._preprocessor, self._labels(data), getattr(torch, self.dtype)
         )
 
-    def save_preprocessing(self, folder: Path) -> None:
-        self._processor.save_pretrained(folder)
-
     @cached_property
-    def _processor(self) -> Any:
+    def _preprocessor(self) -> Any:
         """Pillow's, so that the pixels do not depend on whether torchvision is installed."""
         return self._files.load("AutoImageProcessor", "an image processor", backend="pil")
 

@@ -45,7 +45,7 @@ class ModelFiles:
         import transformers
 
         try:
-            with _quietly():
+            with quietly():
                 loader = getattr(transformers, auto_class)
                 return loader.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True, **options)
         except MemoryError:
@@ -63,7 +63,7 @@ def _download(name: str, revision: str | None, folder: Path) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        with _quietly(shows_progress=True):
+        with quietly(shows_progress=True):
             return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns="*/*"))
     except errors.HFValidationError:
         raise SettingsError(f"There is no folder {folder}, and {name!r} is no name on the Hub. Correct it.") from None
@@ -83,7 +83,7 @@ def _download(name: str, revision: str | None, folder: Path) -> Path:
 
 
 @contextmanager
-def _quietly(*, shows_progress: bool = False) -> Iterator[None]:
+def quietly(*, shows_progress: bool = False) -> Iterator[None]:
     """Silences the loading report, which would call a new head a fault. Progress is shown only on a terminal."""
     from transformers.utils import logging
 

@@ -1,6 +1,7 @@
 """What the fine-tuning tasks share: their settings, and how they load and adapt a model."""
 
 import logging
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -93,9 +94,18 @@ class Pretrained(Task):
         stored = body.state_dict().keys() & dict(body.named_buffers()).keys()
         return sorted({f"*.{name.rpartition('.')[2]}" for name in stored})
 
-    def save_preprocessing(self, folder: Path) -> None:
-        """Saves the tokenizer or the image processor."""
-        raise NotImplementedError
+    def save_merged(self, model: Any, folder: Path) -> None:
+        """Adds the adapters into the weights of this task's `model`, and saves that with its preprocessing."""
+        merged = model.merge_and_unload() if self.lora_rank else model
+        if hasattr(merged.config, "use_cache"):
+            merged.config.use_cache = getattr(self._config, "use_cache", True)
+        merged.save_pretrained(folder)
+        self._preprocessor.save_pretrained(folder)
+
+    @property
+    @abstractmethod
+    def _preprocessor(self) -> Any:
+        """The tokenizer or the image processor, as the task uses it."""
 
     def _loading_options(self) -> dict[str, Any]:
         return {}

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -107,9 +106,6 @@ class TextTask(Pretrained):
         if (self.max_length or 0) > limit:
             raise SettingsError(f"{self.model} takes at most {limit:,} tokens. Lower max_length.")
         return self.max_length or min(_USUAL_LENGTH, limit)
-
-    def save_preprocessing(self, folder: Path) -> None:
-        self._tokenizer.save_pretrained(folder)
 
     def _tokenized(
         self, data: FederatedData, columns: Sequence[str], encoder: TextEncoder, training: bool

@@ -1,0 +1,44 @@
+"""Writes a fine-tuned model whole, as transformers loads it."""
+
+import os
+from pathlib import Path
+
+from covey import tasks
+from covey.core.randomness import forked_globals
+from covey.core.weights import load_weights, read_weights
+from covey.errors import SettingsError
+from covey.runs.folder import RunFolder
+from covey.runs.run import Run
+from covey.storage.folders import is_taken, resolved, writing
+from covey.tasks.pretrained.hub import quietly
+
+_TASKS = {task.kind: task for task in (tasks.CausalLM, tasks.TextClassification, tasks.ImageClassification)}
+
+
+def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> Path:
+    """Saves a run's model with its adapters merged in, and its tokenizer or image processor, in the new folder `out`.
+
+    `run` is a run of a fine-tuning task, its folder, or its `best.safetensors`. No data is needed.
+    """
+    if (given := run.folder if isinstance(run, Run) else run) is None:
+        raise SettingsError("Only a run that was saved can be exported. Give that run a folder, as out.")
+    source, target = resolved(given), resolved(out)
+    folder = RunFolder(source.parent if source.is_file() else source)
+    if (manifest := folder.read_manifest()) is None:
+        raise SettingsError(f"{source} is not a run folder, as it has no experiment.json. Name the one given to --out.")
+    settings = dict(manifest["settings"].get("task") or {})
+    if (kind := _TASKS.get(settings.pop("kind", ""))) is None or "base_model" not in manifest:
+        raise SettingsError(
+            f"Only a run of the task {', '.join(_TASKS)} can be exported, and {folder.path} is none. "
+            "For a peft model of your own, call run.model.merge_and_unload().save_pretrained(folder)."
+        )
+    if is_taken(target):
+        raise SettingsError(f"{target} exists. Name a new or empty folder.")
+    base, relative_to = manifest["base_model"], (manifest.get("file") or {}).get("folder", ".")
+    task = kind(**settings | {"model": base["name"], "revision": base["revision"], "relative_to": relative_to})
+    with forked_globals():
+        model = task.model_function()
+    load_weights(model, read_weights(source))
+    with writing(target), quietly():
+        task.save_merged(model, target)
+    return target
