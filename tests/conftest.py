@@ -145,3 +145,11 @@ def _no_hidden_fallback(request, caplog):
         record.getMessage() for record in caplog.get_records("call") if "trained one by one" in record.getMessage()
     ]
     assert bool(fallbacks) <= bool(request.node.get_closest_marker("falls_back")), fallbacks
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Returns the folder of a tiny pretrained model of that architecture."""
+    import tiny_models
+
+    return functools.cache(lambda kind: tiny_models.save(kind, tmp_path_factory.mktemp(kind)))

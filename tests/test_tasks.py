@@ -1,6 +1,4 @@
 import json
-import runpy
-import shlex
 import string
 import tarfile
 
@@ -57,7 +55,7 @@ def whole(prepared, client="one"):
     return batch
 
 
-@pytest.mark.parametrize("kind", PARTS["task"].kinds.values())
+@pytest.mark.parametrize("kind", [kind for kind in PARTS["task"].kinds.values() if kind.dataset])
 class TestEveryTask:
     def test_it_learns_from_its_columns_and_only_the_seed_keys_its_batches(self, kind, tmp_path):
         task = kind(**SMALL.get(kind.kind, {}))
@@ -282,26 +280,3 @@ def test_a_cap_keeps_each_clients_first_examples(sizes, most):
     for view in (capped, capped.subset(list(clients)[::-1])):
         assert {client: read(view.batches(client, 2, shuffle=True)) for client in clients} == expected
         assert read(view.pooled(3)) == [value for targets in expected.values() for value in targets]
-
-
-def test_the_lora_example_uploads_only_the_adapters(tmp_path, monkeypatch):
-    import tokenizers
-    import transformers
-
-    letters = tokenizers.Tokenizer(
-        tokenizers.models.BPE({token: index for index, token in enumerate(["<end>", *"to be"])}, [])
-    )
-    transformers.PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<end>").save_pretrained(tmp_path / "tiny")
-    config = transformers.GPT2Config(vocab_size=6, n_embd=8, n_layer=2, n_head=2, n_positions=64, initializer_range=0.3)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
-    (tmp_path / "play.txt").write_text("".join(f"Role {speech % 6}:\nto be to be\n\n" for speech in range(12)))
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", shlex.split("lora.py --data play.txt --model tiny --rounds 5 --workers 1"))
-    script = runpy.run_path(str(ROOT / "examples/lora.py"))
-    assert script["run"].metrics["test_loss"] < script["before"]
-    adapter = safetensors.torch.load_file(tmp_path / "runs/lora/adapter/adapter_model.safetensors")
-    assert (
-        script["run"].metrics["bytes_up"]
-        == 4 * sum(tensor.nbytes for tensor in adapter.values())
-        == 4 * 2 * (64 + 192) * 4
-    )

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from plain import batched, fedavg
-from support import assert_same_weights, run
+from support import assert_same_weights, bits, run
 
 import covey
 from covey import client
@@ -134,20 +134,35 @@ def test_a_mixture_of_experts_trains_one_client_at_a_time_and_says_why():
     assert (explanation.engine, "whole batch" in explanation.reason) == ("sequential", True)
 
 
-@pytest.mark.parametrize("has_labels", [False, True])
-def test_the_default_loss_does_not_teach_a_causal_model_to_copy_its_input(has_labels):
+def test_the_default_loss_does_not_teach_a_causal_model_to_copy_its_input():
     inputs, tokens = examples("decoder", 4)
-    inputs |= {"labels": tokens} if has_labels else {}
     trial = covey.Experiment(model=lambda: build("gpt2"), data={0: (inputs, tokens)}, client=client.LocalSGD(lr=0.1))
     with pytest.raises(covey.SettingsError, match="teach it to copy"):
         run(trial)
     assert run(trial.replace(data={0: (inputs, tokens.roll(-1, 1))})).round
+    labelled = inputs | {"labels": tokens}
+    own_loss = trial.replace(data={0: (labelled, tokens)}, loss=lambda output, _: output.loss)
+    assert bits(run(trial.replace(data={0: labelled})).model) == bits(run(own_loss).model)
 
 
-def test_batches_that_are_padded_to_their_longest_text_are_named_as_the_obstacle():
-    trial, clients = trial_of("bert")
-    clients[1] = {name: tensor[:, :5] for name, tensor in clients[1][0].items()}, clients[1][1]
-    assert "padding to a fixed length" in trial.replace(data=clients).explain(block=4).reason
+def ragged(kind):
+    trial, clients = trial_of(kind)
+    inputs, targets = clients[1]
+    clients[1] = (
+        {name: tensor[:, :4] for name, tensor in inputs.items()},
+        targets[:, :4] if targets.ndim > 1 else targets,
+    )
+    return trial.replace(data=clients), clients
+
+
+@pytest.mark.parametrize("kind", ["bert", pytest.param("roberta", marks=pytest.mark.soak)])
+def test_batches_that_are_padded_to_their_longest_text_share_a_stack(kind):
+    assert_equals_a_plain_loop(*ragged(kind))
+
+
+def test_but_not_if_more_padding_would_change_the_loss():
+    trial = ragged("llama")[0].replace(loss=lambda output, tokens: F.cross_entropy(output.logits[:, -1], tokens[:, 0]))
+    assert "padding to a fixed length" in trial.explain(block=4).reason
 
 
 @each_kind("llama")

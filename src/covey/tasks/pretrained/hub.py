@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 from covey.errors import SettingsError
 
 _FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
+_PATIENCE = 15.0
+"""The seconds to wait for the Hub's first answer."""
 
 
 @dataclass(frozen=True)
@@ -60,25 +63,28 @@ class ModelFiles:
 
 def _download(name: str, revision: str | None, folder: Path) -> Path:
     """Returns the model's folder in the Hub's cache. With no network, that is the one that was last fetched."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import HfApi, errors, snapshot_download
 
+    fetch = partial(snapshot_download, name, revision=revision, allow_patterns=_FILES, ignore_patterns="*/*")
     try:
+        HfApi().model_info(name, revision=revision, timeout=_PATIENCE)  # the download's own request would wait for ever
         with quietly(shows_progress=True):
-            return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns="*/*"))
+            return Path(fetch())
     except errors.HFValidationError:
         raise SettingsError(f"There is no folder {folder}, and {name!r} is no name on the Hub. Correct it.") from None
     except errors.RevisionNotFoundError:
         raise SettingsError(f"{name} has no revision {revision!r}. Correct it, or leave it out.") from None
     except Exception as error:  # which comes from whatever HTTP library the Hub's client uses
-        status = getattr(getattr(error.__cause__, "response", getattr(error, "response", None)), "status_code", None)
-        if status in (401, 403, 404):
+        with suppress(OSError):
+            return Path(fetch(local_files_only=True))
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
             raise SettingsError(
                 f"There is no folder {folder}, and the Hugging Face Hub has no model {name!r} that is open to you. "
                 "Check its spelling. For a gated or private model, accept its terms and run `hf auth login`."
             ) from None
         raise SettingsError(
-            f"{name} is not in the Hub's cache on this machine, and cannot be downloaded ({error.__cause__ or error}). "
-            "Connect once with HF_HUB_OFFLINE unset, or copy the model to a folder and name that as the model."
+            f"{name} is not in the Hub's cache on this machine, and cannot be downloaded: {str(error)[:200]}\n"
+            "Connect to the network once, or copy the model to a folder and name that as the model."
         ) from None
 
 

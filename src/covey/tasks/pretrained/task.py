@@ -134,7 +134,7 @@ class Pretrained(Task):
         if self.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise SettingsError(f"{type(model).__name__} has no gradient checkpointing. Leave that setting out.")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable({"use_reentrant": False})
         if not self.lora_rank:
             return model  # type: ignore[no-any-return]
         return with_lora(

@@ -41,6 +41,9 @@ def read_delimited(file: Path, options: Reading) -> Part:
     candidates = options.delimiter or (declared and declared[1]) or ";\t|,"
     best = max((_Guess(lines, delimiter) for delimiter in candidates), key=lambda guess: guess.merit)
     header = find_header(best.grid, str(file), options)
+    # A completion may begin with a space. It is padding only in a file whose header has it too.
+    keeps_spaces = options.text_columns and not any(f"{best.delimiter} " in line for line in lines[: header.rows])
+    skips_spaces = best.delimiter != " " and not keeps_spaces
 
     def tables() -> Iterator[pa.Table]:
         """Yields the rows in chunks. Empty rows stay, to keep row numbers."""
@@ -49,9 +52,7 @@ def read_delimited(file: Path, options: Reading) -> Part:
         with opened_text(file, encoding) as text:
             lines = _Lines(text, best.starts[header.rows], file)
             try:
-                for row in csv.reader(
-                    lines, delimiter=best.delimiter, strict=True, skipinitialspace=best.delimiter != " "
-                ):
+                for row in csv.reader(lines, delimiter=best.delimiter, strict=True, skipinitialspace=skips_spaces):
                     number += 1
                     rows.append(row if len(row) == width else _fitted(row, width, f"{file}, row {number}"))
                     if lines.characters >= _CHUNK and (len(rows) >= _CHUNK_ROWS or lines.characters >= _LARGEST_LINE):
