@@ -67,6 +67,7 @@ SETTINGS = {
     covey.data.OneClass: {"clients": 2},
     sample.Passes: {"cohort": 3},
     sample.Uniform: {"cohort": 3},
+    **{kind: {"model": "any"} for kind in PARTS["task"].kinds.values() if not kind.dataset},
     optim.SGD: {"lr": 0.5, "momentum": 0.9},
     covey.data.Dirichlet: {"clients": 2, "alpha": 1.0},
     **{kind: {"clients": 2} for kind in (covey.data.IID, covey.data.Shards, covey.data.LogNormal)},

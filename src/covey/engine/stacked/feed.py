@@ -57,7 +57,7 @@ def steps(
     lengths = batch_lengths(tasks)
     widths = (lengths > 0) * lengths.max(1, keepdims=True) if padded else lengths
     are_plain = all(task.reader and task.reader.serves(task.client, sum(task.lengths)) for task in tasks)
-    read = _gathered if are_plain else partial(_joined, draws=draws, texts=texts)
+    read = _gathered if are_plain and not texts else partial(_joined, draws=draws, texts=texts)
     shapes = zip(widths.tolist(), lengths.tolist(), np.count_nonzero(lengths, 1).tolist(), strict=True)
     for batch, (step_widths, step_lengths, active) in zip(read(tasks, widths, lengths), shapes, strict=True):
         yield Step(batch[0], batch[1], step_widths[:active], step_lengths[:active])
