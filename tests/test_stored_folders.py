@@ -72,3 +72,15 @@ def test_a_federation_is_extended_with_its_sites_states_and_certificates(study, 
     )
     assert {"model.safetensors", "site.json"} <= files_in(study / "site-north").keys()
     assert not list(study.glob("site-*/model-*"))
+
+
+def test_a_lora_run_of_format_3_is_exported_and_extended_after_its_folder_has_moved(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/formats/lora-3", tmp_path / "moved")
+    trial, last = covey.load(folder / "lora.toml").experiment, covey.History(folder / "run/metrics.jsonl")[-1]
+    assert trial.evaluate(folder / "run")["test_perplexity"] == pytest.approx(last["test_perplexity"], rel=1e-5)
+    with pytest.raises(covey.SettingsError, match="--base"):
+        covey.export(folder / "run", folder / "merged")
+    assert (covey.export(folder / "run", folder / "merged", base=folder / "base") / "tokenizer.json").exists()
+    assert run(trial, 3, folder / "run").metrics["test_loss"] == pytest.approx(
+        run(trial, 3).metrics["test_loss"], rel=1e-5
+    )

@@ -148,9 +148,10 @@ def export(
         Path, typer.Argument(metavar="RUN", help="A run folder, or its best.safetensors.", show_default=False)
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the model.")],
+    base: Annotated[Path | None, typer.Option(metavar="DIR", help="The base model's folder, if it has moved.")] = None,
 ) -> None:
     """Save a fine-tuned model whole, with its adapters merged in."""
-    print(f"Wrote {covey.export(folder, out)}")
+    print(f"Wrote {covey.export(folder, out, base=base)}")
 
 
 @app.command()

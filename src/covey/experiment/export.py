@@ -15,10 +15,13 @@ from covey.tasks.pretrained.hub import quietly
 _TASKS = {task.kind: task for task in (tasks.CausalLM, tasks.TextClassification, tasks.ImageClassification)}
 
 
-def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> Path:
+def export(
+    run: Run | str | os.PathLike[str], out: str | os.PathLike[str], *, base: str | os.PathLike[str] | None = None
+) -> Path:
     """Saves a run's model with its adapters merged in, and its tokenizer or image processor, in the new folder `out`.
 
-    `run` is a run of a fine-tuning task, its folder, or its `best.safetensors`. No data is needed.
+    `run` is a run of a fine-tuning task, its folder, or its `best.safetensors`. No data is needed. `base` is
+    the base model's folder, if that is not where the run found it.
     """
     if (given := run.folder if isinstance(run, Run) else run) is None:
         raise SettingsError("Only a run that was saved can be exported. Give that run a folder, as out.")
@@ -34,8 +37,11 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> Pa
         )
     if is_taken(target):
         raise SettingsError(f"{target} exists. Name a new or empty folder.")
-    base, relative_to = manifest["base_model"], (manifest.get("file") or {}).get("folder", ".")
-    task = kind(**settings | {"model": base["name"], "revision": base["revision"], "relative_to": relative_to})
+    recorded, relative_to = manifest["base_model"], (manifest.get("file") or {}).get("folder", ".")
+    model_name, revision = (recorded["name"], recorded["revision"]) if base is None else (str(resolved(base)), None)
+    if Path(model_name).is_absolute() and not Path(model_name).is_dir():
+        raise SettingsError(f"The base model is not in {model_name}. Name its folder with --base (base=).")
+    task = kind(**settings | {"model": model_name, "revision": revision, "relative_to": relative_to})
     with forked_globals():
         model = task.model_function()
     load_weights(model, read_weights(source))
