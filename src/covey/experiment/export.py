@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from covey import tasks
 from covey.core.randomness import forked_globals
@@ -29,7 +30,7 @@ def export(
     folder = RunFolder(source.parent if source.is_file() else source)
     if (manifest := folder.read_manifest()) is None:
         raise SettingsError(f"{source} is not a run folder, as it has no experiment.json. Name the one given to --out.")
-    settings = dict(manifest["settings"].get("task") or {})
+    settings: dict[str, Any] = dict(manifest["settings"].get("task") or {})
     if (kind := _TASKS.get(settings.pop("kind", ""))) is None or "base_model" not in manifest:
         raise SettingsError(
             f"Only a run of the task {', '.join(_TASKS)} can be exported, and {folder.path} is none. "
@@ -41,7 +42,8 @@ def export(
     model_name, revision = (recorded["name"], recorded["revision"]) if base is None else (str(resolved(base)), None)
     if Path(model_name).is_absolute() and not Path(model_name).is_dir():
         raise SettingsError(f"The base model is not in {model_name}. Name its folder with --base (base=).")
-    task = kind(**settings | {"model": model_name, "revision": revision, "relative_to": relative_to})
+    settings |= {"model": model_name, "revision": revision, "relative_to": relative_to}
+    task = kind(**settings)
     with forked_globals():
         model = task.model_function()
     load_weights(model, read_weights(source))
