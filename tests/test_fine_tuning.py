@@ -127,6 +127,21 @@ def test_the_reported_metrics_are_those_of_transformers_from_the_adapter_and_the
     assert "exists" in covey_cli("export", tmp_path / "run", "--out", tmp_path / "merged")[2]
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"target_modules": "wte"}, {"target_modules": "lm_head"}, {"dtype": "bfloat16", "lora_alpha": 1}],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_a_merged_model_computes_what_the_adapter_does(settings, tiny, tmp_path):
+    trial = trial_of(tiny("gpt2"), task=settings)
+    done, tokens = run(trial, 1, tmp_path / "run", engine="sequential"), torch.arange(9)[None]
+    merged = transformers.AutoModelForCausalLM.from_pretrained(covey.export(done, tmp_path / "merged"))
+    reloaded = trial.replace(task=trial.task.replace(lora_alpha=None), weights=done.folder).initial_model()
+    for model in (done.model, reloaded.eval()):
+        torch.testing.assert_close(merged(tokens).logits, model.float()(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_no_file_holds_the_base_model_and_the_run_names_it(tiny, tmp_path):
     trial = trial_of(tiny("gpt2"), validation=texts())
     first = run(trial, 2, tmp_path / "first", callbacks=[callbacks.KeepBest(metric="validation_loss")])
@@ -172,15 +187,23 @@ def test_only_the_answers_of_a_conversation_count(tiny):
     shared = [
         {"from": {"user": "human", "assistant": "gpt"}.get(m["role"], m["role"]), "value": m["content"]} for m in CHAT
     ]
+    typed = [{"role": m["role"].title(), "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]
     task, expected = tasks.CausalLM(model=tiny("llama")), "assistant</s>\n42</s>\n"
-    for columns in ({"messages": [CHAT]}, {"conversations": [shared]}, {"messages": [json.dumps(CHAT)]}):
+    for columns in (
+        {"messages": [CHAT]},
+        {"conversations": [shared]},
+        {"messages": [json.dumps(CHAT)]},
+        {"messages": [typed]},
+    ):
         [read], [predicted] = answers(task, data.from_clients({0: columns}))
         assert (f"{read}\n", predicted) == (
             tiny_models.tokenizer("llama").apply_chat_template(CHAT, tokenize=False),
             expected,
         )
-    split = data.from_clients({0: {"prompt": [CHAT[:4]], "completion": [CHAT[4:]]}})
-    assert answers(task, split)[1] == ["42</s>\n"]
+    for prompt, completion in ((CHAT[:4], CHAT[4:]), (json.dumps(CHAT[:4]), json.dumps(CHAT[4:])), (CHAT[:4], "42")):
+        split = data.from_clients({0: {"prompt": [prompt], "completion": [completion]}})
+        assert answers(task, split)[1] == ["42</s>\n"]
+    assert answers(task, data.from_clients({0: {"messages": [CHAT[2:]]}}))[1] == [expected]
 
 
 def test_a_template_that_drops_earlier_reasoning_still_marks_each_answer(tiny):
@@ -237,7 +260,12 @@ def test_each_form_of_file_gives_the_text_as_it_was_written(form, tiny, tmp_path
 def test_messages_are_read_from_json_lines_with_fields_that_only_some_have(tiny, tmp_path):
     rows = [{"messages": CHAT}, {"messages": [CHAT[1] | {"name": "Ann"}, CHAT[4]]}]
     source = data.open(write_lines(tmp_path / "chat.jsonl", rows))
-    assert answers(tasks.CausalLM(model=tiny("llama")), source)[1] == ["assistant</s>\n42</s>\n", "42</s>\n"]
+    task = tasks.CausalLM(model=tiny("llama"))
+    by_client = data.from_clients({index: datasets.Dataset.from_list([row]) for index, row in enumerate(rows)})
+    assert answers(task, source)[1] == answers(task, by_client)[1] == ["assistant</s>\n42</s>\n", "42</s>\n"]
+    for bad in ({"other": 1}, {"messages": [CHAT[1], {"role": "assistant", "text": "42"}]}):
+        with pytest.raises(covey.DataError, match=r"row 3: .*each with a role and a text"):
+            answers(task, data.open(write_lines(tmp_path / f"{len(str(bad))}.jsonl", [*rows, bad])))
 
 
 def test_what_is_truncated_is_counted_once_and_a_batch_without_answers_does_no_harm(tiny, tmp_path, warned):
@@ -310,8 +338,10 @@ def test_an_unknown_model_and_a_missing_network_are_told_apart(status, message, 
 def test_a_folder_that_is_no_model_is_named_for_what_it_is(tiny, tmp_path):
     with pytest.raises(covey.SettingsError, match="There is no folder"):
         trial_of(tmp_path / "absent")
-    with pytest.raises(covey.SettingsError, match="holds an adapter"):
-        trial_of(run(trial_of(tiny("gpt2")), 1, tmp_path / "run").folder / "adapter")
+    adapter = run(trial_of(tiny("gpt2")), 1, tmp_path / "run").folder / "adapter"
+    for use in (trial_of, trial_of(tiny("gpt2")).evaluate):
+        with pytest.raises(covey.SettingsError, match="holds an adapter"):
+            use(adapter)
     pickled = shutil.copytree(tiny("gpt2"), tmp_path / "pickled")
     torch.save(safetensors.torch.load_file(pickled / "model.safetensors"), pickled / "pytorch_model.bin")
     (pickled / "model.safetensors").unlink()
@@ -348,7 +378,7 @@ def test_checkpointing_changes_nothing_and_bfloat16_little(tiny):
     assert (halved.dtype, 0 < (halved - plain).norm() < 0.2 * plain.norm()) == (torch.float32, True)
 
 
-@pytest.mark.parametrize("options", [{}, {"optimizer": "adamw", "max_grad_norm": 0.1}, {"steps": 1}])
+@pytest.mark.parametrize("options", [{}, {"optimizer": "adamw", "max_grad_norm": 0.1}, {"steps": 4}, {"epochs": 2}])
 def test_accumulated_batches_are_one_large_batch(options, tiny):
     rule = client.LocalSGD(lr=0.05, batch_size=2, shuffle=False, **options)
     large, small = (
@@ -428,6 +458,30 @@ def test_a_pair_of_texts_is_encoded_and_truncated_as_the_tokenizer_does_it(tiny)
     assert ({name: tensor.tolist() for name, tensor in inputs.items()}, targets.tolist()) == (dict(expected), [1, 0])
 
 
+@pytest.mark.parametrize(
+    ("labels", "classes", "indices"),
+    [
+        ([3, 0, 1], "0 1 2 3", [3, 0, 1]),
+        ([30, 10, 20], "10 20 30", [2, 0, 1]),
+        ([1, -1, 1], "-1 1", [1, 0, 1]),
+        ([True, False, True], "False True", [1, 0, 1]),
+        (["label_1", "label_0", "label_1"], "LABEL_0 LABEL_1", [1, 0, 1]),
+        (datasets.ClassLabel(names=["z", "y", "x", "w"]), "z y x w", [2, 0, 1]),
+    ],
+)
+def test_the_classes_are_those_of_the_labels(labels, classes, indices, tiny):
+    rows = datasets.Dataset.from_dict(
+        {"who": [*"abb"], "text": [*"xyz"], "label": labels if isinstance(labels, list) else indices}
+    )
+    by_client = data.from_clients({0: rows.select([0]), 1: rows.select([1, 2])})
+    source = by_client if isinstance(labels, list) else data.open(rows.cast_column("label", labels), client="who")
+    task = tasks.TextClassification(model=tiny("bert")).fitted(source)
+    [(_, targets)] = task.prepare(source, training=True).pooled(3, shuffle=False)
+    assert (" ".join(task.classes), targets.tolist()) == (classes, indices)
+    with pytest.raises(covey.DataError, match="-1, which often marks"):
+        task.fitted(data.from_clients({0: {"text": [*"xyz"], "label": [0, 1, -1]}}))
+
+
 def test_classes_are_stated_where_the_data_may_not_tell_them(tiny, tmp_path, covey_cli):
     task, rule = tasks.TextClassification(model=tiny("bert"), lora_rank=2), client.LocalSGD(lr=0.1)
     private = privacy.Gaussian(clip=1, noise_multiplier=1, delta=1e-3)
@@ -472,6 +526,8 @@ def test_an_image_classifier_takes_arrays_but_not_normalised_ones(tiny):
     task, rule = tasks.ImageClassification(model=tiny("vit")), client.LocalSGD(lr=0.1)
     digits = data.partition(data.digits("test"), data.IID(clients=2)).head(30)
     assert run(covey.Experiment(task=task, data=digits, client=rule)).model.classifier.out_features == 10
+    pictures = [{"image": Image.new("L", (5 + label, 9), 200 * label), "label": label} for label in (0, 1)]
+    assert run(covey.Experiment(task=task, data={"a": pictures, "b": pictures}, client=rule)).metrics["train_loss"] > 0
     with pytest.raises(covey.DataError, match="Leave normalising"):
         run(covey.Experiment(task=task, data=digits.map(lambda batch: (batch[0] - 0.5, batch[1])), client=rule))
 
@@ -514,6 +570,8 @@ def test_an_adapter_that_would_lack_something_is_not_written_and_nothing_is_lost
     other_base = {name: tensor * 0.9 for name, tensor in done.model.state_dict().items()}
     loaded = run(trial.replace(model=None, weights=other_base), 1, tmp_path / "loaded")
     assert not [*tmp_path.rglob("adapter")]
+    with pytest.raises(covey.SettingsError, match="model of your own"):
+        covey.export(done, tmp_path / "merged")
     for each in (done, loaded):
         assert bits(trial.replace(weights=each.folder).initial_model()) == bits(each.model)
 

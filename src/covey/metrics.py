@@ -73,10 +73,11 @@ class Perplexity(PooledMetric):
     def counts(self, output: Any, target: Tensor) -> Tensor:
         """Returns the summed cross-entropy, and the number of tokens."""
         scores = logits_of(output)
-        if scores.shape[:-1] != target.shape:  # the classes come second
-            scores = scores.movedim(1, -1)
         if "CausalLM" in type(output).__name__ and output.loss is not None:
-            target = F.pad(target[:, 1:], (0, 1), value=self.ignored)
+            virtual_tokens = scores.shape[1] - target.shape[1]  # which prompt tuning puts first
+            target = F.pad(target, (virtual_tokens - 1, 1), value=self.ignored)
+        elif scores.shape[:-1] != target.shape:  # the classes come second
+            scores = scores.movedim(1, -1)
         counted = target != self.ignored
         losses = F.cross_entropy(scores[counted].float(), target[counted], reduction="none")
         return torch.stack([losses.double().sum(), counted.sum()])

@@ -1,7 +1,8 @@
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, cycle, islice
 from typing import Any, ClassVar, Self
 
 import torch
@@ -61,7 +62,7 @@ class LocalSGD(Scheduled):
 
     @property
     def schedule(self) -> Schedule:
-        return replace(super().schedule, steps=self.steps and self.steps * self.accumulation_steps)
+        return replace(super().schedule, accumulation=self.accumulation_steps)
 
     @property
     def sgd_settings(self) -> SGDSettings | None:
@@ -90,6 +91,7 @@ class LocalSGD(Scheduled):
             optimizer.state.update({parameters[int(index)]: state for index, state in context.state.items()})
             step = self._optimizer_step(optimizer, parameters, starts)
         penalized = self._penalized(model)
+        batch_counts = self._batches_per_step(context.size)
 
         def backward(inputs: Any, targets: Any) -> Tensor:
             loss = penalized(context.loss(context.forward(model, inputs), targets))
@@ -97,7 +99,7 @@ class LocalSGD(Scheduled):
             return loss
 
         def accumulate(*first: Any) -> Tensor:
-            loss = _accumulate(model, chain([first], islice(remaining, self.accumulation_steps - 1)), context)
+            loss = _accumulate(model, chain([first], islice(remaining, next(batch_counts) - 1)), context)
             if self.penalty:
                 penalized(loss).backward()
             return loss
@@ -106,6 +108,10 @@ class LocalSGD(Scheduled):
             step(partial(backward if self.accumulation_steps == 1 else accumulate, inputs, targets))
         kept = optimizer.state_dict()["state"] if optimizer and self.keep_state else {}
         return Outcome({"loss": context.mean_loss()}, state={str(index): state for index, state in kept.items()})
+
+    def _batches_per_step(self, size: int) -> Iterator[int]:
+        for examples in cycle(Schedule(self.batch_size * self.accumulation_steps).lengths(size)):
+            yield math.ceil(examples / self.batch_size)
 
     def _penalized(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
         """Returns a function that adds the penalty at the present weights to a loss."""

@@ -29,10 +29,15 @@ class Schedule:
     epochs: int = 1
     steps: int | None = None
     shuffle: bool = True
+    accumulation: int = 1
+    """The batches in one of the `steps`. An epoch's last step may have fewer."""
 
     def lengths(self, size: int) -> list[int]:
         """Returns the length of each batch that a client of `size` examples sees."""
         width = self.batch_size or max(size, 1)
+        if self.accumulation > 1:
+            steps = Schedule(width * self.accumulation, self.epochs, self.steps).lengths(size)
+            return [length for step in steps for length in Schedule(width).lengths(step)]
         whole, rest = divmod(size, width)
         one_pass = [width] * min(whole, self.steps or whole) + ([rest] if rest else [])
         return list(islice(cycle(one_pass), self.steps or self.epochs * len(one_pass)))

@@ -64,6 +64,8 @@ def _like(target: Any, saved: Any) -> Any:
 def read_weights(path: Path) -> dict[str, Any]:
     """Reads a model's state dict from a safetensors file, or from the run folder that holds one."""
     file = path / "model.safetensors" if path.is_dir() else path
+    if file.with_name("adapter_config.json").exists() and (file.name.startswith("adapter") or not file.exists()):
+        raise SettingsError(f"{file.parent} holds an adapter for peft. Name the run folder around it.")
     try:
         tensors = safetensors.torch.load(content := file.read_bytes())
         notes = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}

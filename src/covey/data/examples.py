@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
@@ -85,17 +86,12 @@ class NamedArrays(Arrays):
     """Holds a dict of columns, and returns batches that are dicts."""
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
-        super().__init__({name: _messages_kept_whole(column) for name, column in columns.items()}, ())
+        # NumPy would pad texts, and make a matrix of conversations.
+        kept = {name: np.fromiter(column, object) for name, column in columns.items() if is_list_of_examples(column)}
+        super().__init__({**columns, **kept}, ())
 
     def take(self, rows: Rows, key: Key) -> Batch:
         return super().take(rows, key)[0]
-
-
-def _messages_kept_whole(column: Any) -> Any:
-    """Keeps text, and lists of dicts, as Python objects. NumPy would pad the one and make a matrix of the other."""
-    first = column[0] if isinstance(column, list) and column else None
-    is_object = isinstance(first, str) or (isinstance(first, list) and any(isinstance(item, Mapping) for item in first))
-    return np.fromiter(column, object) if is_object else column
 
 
 class Images(Arrays):
@@ -106,11 +102,28 @@ class Images(Arrays):
         return pixels.float().div_(255), labels
 
 
+def is_list_of_examples(column: Any) -> bool:
+    """Whether it is a list of texts, pictures or conversations, none of which is ever stacked."""
+    first = column[0] if isinstance(column, list) and column else None
+    message = first[0] if isinstance(first, list) and first else None
+    return isinstance(first, str | Image) or (isinstance(message, Mapping) and ("role" in message or "from" in message))
+
+
+def _collate(items: list[Any]) -> Batch:
+    """torch's own, except that a dict's pictures and conversations stay lists, as its texts do."""
+    if type(items[0]) is not dict:
+        return default_collate(items)
+    columns = {name: [item[name] for item in items] for name in items[0]}
+    return {
+        name: values if is_list_of_examples(values) else default_collate(values) for name, values in columns.items()
+    }
+
+
 class Items(Examples):
     """Wraps any map-style torch dataset, and collates its items into batches."""
 
     def __init__(self, dataset: Any, collate: Collate | None) -> None:
-        self.dataset, self._collate = dataset, collate or default_collate
+        self.dataset, self._collate = dataset, collate or _collate
         self._generators = PrivateGenerators((dataset, collate))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -154,7 +167,7 @@ class Items(Examples):
         try:
             return self._collate(items)
         except (RuntimeError, TypeError) as error:
-            if self._collate is not default_collate:
+            if self._collate is not _collate:
                 raise
             raise DataError(
                 f"The dataset's items cannot be stacked into a batch: {error}. "
@@ -162,7 +175,7 @@ class Items(Examples):
             ) from error
 
     def _facts(self) -> Iterable[Any]:
-        return [Lazy(self.dataset), self._collate]
+        return [Lazy(self.dataset), default_collate if self._collate is _collate else self._collate]
 
     def targets(self) -> NDArray[Any]:
         declared = _declared_targets(self.dataset)

@@ -21,7 +21,9 @@ class CellError(DataError):
 
 def listed(column: Any) -> list[Any]:
     """Returns a batch's column as Python values, with None for a missing one."""
-    return [None if value != value else value for value in column.tolist()]
+    return [
+        None if value != value else value for value in (column if isinstance(column, list | tuple) else column.tolist())
+    ]
 
 
 def cells(data: FederatedData, name: str) -> Iterator[Any]:

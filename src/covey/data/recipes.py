@@ -18,7 +18,7 @@ from covey.errors import SettingsError
 
 Recipe: TypeAlias = Mapping[str, Any]
 """JSON with the `source` digest, the hold-out `cuts` in order, the `partition_seed`, the `preprocessing`, and the
-settings that a `task` can take from the data."""
+settings that the `task` inherits."""
 
 _Share = ShareOfEach | ShareOfClients | ShareOfExamples
 _MOST_LISTED = 10_000

@@ -61,7 +61,7 @@ class Supervised(Record):
 
     def encoder(self, fitted: Self) -> Callable[[FederatedData], FederatedData]:
         columns = [*(fitted.features or ()), self.label]
-        return lambda data: Encoded(data.select(columns), Encoder(self, fitted, folder_names(data, self.label)))
+        return lambda data: Encoded(data.select(columns), Encoder(self, fitted, _folder_names(data, self.label)))
 
     def inheriting(self, fitted: Self, earlier: Self) -> Self:
         """Returns `fitted`, with whatever these settings leave unstated taken from an `earlier` run's settings."""
@@ -104,7 +104,7 @@ class Supervised(Record):
         given = self.categories if isinstance(self.categories, dict) else {}
         numbers = [name for name in features if name not in categories]
         lack_moments = [name for name in numbers if name not in self.moments] if self._uses_moments else []
-        folders = folder_names(train, self.label)
+        folders = _folder_names(train, self.label)
         lacks_classes = bool(folders or not isinstance(first[self.label], Tensor)) and not self.classes
         if learns:
             categorical = [*self.categories, self.label] if lacks_classes and not folders else [*self.categories]
@@ -207,10 +207,15 @@ def _must_state(setting: str) -> str:
     )
 
 
-def folder_names(data: FederatedData, label: str) -> list[str]:
+def _folder_names(data: FederatedData, label: str) -> list[str]:
     """Returns the class names of image folders. Their numbers depend on which classes a site has; names do not."""
+    return class_names(data, label) if getattr(root(data), "format", "") == "image folders" else []
+
+
+def class_names(data: FederatedData, label: str) -> list[str]:
+    """Returns the names that the source has for a label's numbers, if any."""
     source = root(data)
-    if getattr(source, "format", "") != "image folders" or label not in source.schema.names:
+    if not hasattr(source, "schema") or label not in source.schema.names:
         return []
     from covey.data.columns import meaning  # which needs Arrow
 

@@ -19,7 +19,7 @@ from covey.core.part import describe
 from covey.core.randomness import PrivateGenerators
 from covey.core.tree import map_leaves, take_rows
 from covey.data.arguments import checked_key, known_column, plain_id
-from covey.data.examples import Rows
+from covey.data.examples import Rows, is_list_of_examples
 from covey.data.order import Order, even_bounds, grouped
 from covey.errors import DataError, SettingsError
 
@@ -152,7 +152,7 @@ class FederatedData(ABC):
             self.read(self.client_ids[position], offsets, key.fold(position))
             for position, offsets in grouped(distinct, self._ends)
         ]
-        return map_leaves(lambda *arrays: _joined(arrays, order), *pieces)
+        return _joined_batches(pieces, order)
 
     def _load(self, rows: Rows, order: Rows) -> Loaded:
         """Fetches `rows[order]` for decoding later. `rows` is grouped by run."""
@@ -182,6 +182,21 @@ def _split(batch: Batch, rows: int, batch_size: int) -> Iterable[Batch]:
     if type(batch) is tuple and all(isinstance(column, Tensor) for column in batch):
         return zip(*(column.split(batch_size) for column in batch), strict=True)
     return (take_rows(batch, slice(start, start + batch_size)) for start in range(0, rows, batch_size))
+
+
+def _joined_batches(batches: Sequence[Batch], order: Rows) -> Batch:
+    """Joins the batches, and reorders their rows. A dict's list of texts, conversations or pictures is a column too."""
+    first = batches[0]
+    lists = [name for name in first if is_list_of_examples(first[name])] if type(first) is dict else []
+    if not lists:
+        return map_leaves(lambda *arrays: _joined(arrays, order), *batches)
+    columns = {name: [value for batch in batches for value in batch[name]] for name in lists}
+    return {
+        name: [columns[name][row] for row in order]
+        if name in columns
+        else _joined_batches([batch[name] for batch in batches], order)
+        for name in first
+    }
 
 
 def _joined(arrays: Sequence[Any], order: Rows) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from covey import tasks
+from covey.core.part import describe
 from covey.core.randomness import forked_globals
 from covey.core.weights import load_weights, read_weights
 from covey.errors import SettingsError
@@ -31,9 +32,10 @@ def export(
     if (manifest := folder.read_manifest()) is None:
         raise SettingsError(f"{source} is not a run folder, as it has no experiment.json. Name the one given to --out.")
     settings: dict[str, Any] = dict(manifest["settings"].get("task") or {})
-    if (kind := _TASKS.get(settings.pop("kind", ""))) is None or "base_model" not in manifest:
+    kind = _TASKS.get(settings.pop("kind", ""))
+    if kind is None or manifest["settings"]["model"] != describe(kind(**settings).model_function):
         raise SettingsError(
-            f"Only a run of the task {', '.join(_TASKS)} can be exported, and {folder.path} is none. "
+            f"Only the model of a task ({', '.join(_TASKS)}) can be exported, and {folder.path} has another. "
             "For a peft model of your own, call run.model.merge_and_unload().save_pretrained(folder)."
         )
     if is_taken(target):

@@ -145,10 +145,11 @@ def _following(settings: ExperimentSettings, start: SavedModel) -> ExperimentSet
     given = {name: data for name in ("data", "validation", "test") if (data := getattr(settings, name)) is not None}
     followed = {name: following(data, recipe, keeps_clients=keeps_clients) for name, data in given.items()}
     changes: dict[str, Any] = {name: data for name, data in followed.items() if data is not given[name]}
-    if settings.task and (
-        inherited := {name: value for name, value in recipe.get("task", {}).items() if name in settings.task.unstated}
+    task, earlier = settings.task, recipe.get("task", {})
+    if task and (
+        inherited := {name: earlier[name] for name in task.inherited if earlier.get(name) and not getattr(task, name)}
     ):
-        changes["task"] = settings.task.replace(**inherited)
+        changes["task"] = task.replace(**inherited)
     if settings.eval_sets:
         changes["eval_sets"] = {
             name: following(data, recipe, keeps_clients=keeps_clients) for name, data in settings.eval_sets.items()

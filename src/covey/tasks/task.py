@@ -22,6 +22,8 @@ class Task(Part):
     """What a plain mean weighs its clients by, unless the experiment says so."""
     inferred: ClassVar[tuple[str, ...]] = ()
     """The settings that `fitted` takes from the training data, if they are not given."""
+    inherited: ClassVar[tuple[str, ...]] = ()
+    """The settings that belong to a saved model, and are taken from it if they are not given."""
 
     @abstractmethod
     def prepare(self, data: FederatedData, *, training: bool) -> FederatedData:

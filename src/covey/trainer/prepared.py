@@ -94,8 +94,8 @@ class Prepared:
         """The lineage of the model to be trained, before this run has spent any privacy."""
         earlier, model = self.start.lineage, self.settings["model"]
         recipe = {} if self.job.is_elsewhere else recipe_of(self.job.splits["train"])
-        if (task := self.settings["task"]) and task.inferred:
-            recipe = {**recipe, "task": describe({name: getattr(task, name) for name in task.inferred})}
+        if (task := self.settings["task"]) and task.inherited:
+            recipe = {**recipe, "task": describe({name: getattr(task, name) for name in task.inherited})}
         train, exposed = self.job.splits["train"], earlier.exposed
         if not self.job.privacy:
             exposed += () if self.exposure in exposed else (self.exposure,)

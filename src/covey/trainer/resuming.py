@@ -81,8 +81,9 @@ def start_in(folder: RunFolder, prepared: Prepared, options: RunOptions) -> Star
         _warn_of_changed_platform(recorded, details)
     details |= _provenance(start, prepared.start, recorded)
     # The recipe names clients, and what preprocessing has learnt of their data.
-    names_data = any(start.lineage.recipe.get(name) for name in ("cuts", "preprocessing", "task"))
-    folder.write_manifest(details | prepared.identity.manifest(), private=is_private or names_data)
+    recipe = start.lineage.recipe
+    names_data = recipe.get("cuts") or recipe.get("preprocessing") or recipe.get("task", {}).get("classes")
+    folder.write_manifest(details | prepared.identity.manifest(), private=is_private or bool(names_data))
     folder.claim(METRICS, CHECKPOINTS)
     if is_private:
         folder.adopt(KEY, LEDGER)

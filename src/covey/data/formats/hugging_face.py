@@ -42,7 +42,7 @@ def open_hugging_face(dataset: Any, options: Reading) -> Splits:
         options.split_column,
     }
     exact = options.replace(verbatim=(*sorted(columns), *options.verbatim))
-    return imported("Hugging Face", source, [], options, lambda store: write_grouped(parts, store, exact), revision=2)
+    return imported("Hugging Face", source, [], options, lambda store: write_grouped(parts, store, exact), revision=3)
 
 
 def _with_transform(name: str, dataset: Any, options: Reading) -> Splits:
@@ -102,6 +102,8 @@ def _batches(dataset: Any) -> Iterator[pa.Table]:
                 array = pa.array(contents, pa.binary())
                 if name not in fields:
                     fields[name] = field(name, array.type, encoding="image", mode=images.common_mode(contents))
+            elif kinds[name] == "ClassLabel":
+                fields.setdefault(name, field(name, array.type, names=dataset.features[name].names))
             elif isinstance(array, pa.ExtensionArray):
                 array = array.storage
             arrays.append(array)

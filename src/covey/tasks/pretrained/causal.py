@@ -19,8 +19,8 @@ from covey.data import FederatedData
 from covey.data.reading import Names
 from covey.errors import DataError, SettingsError
 from covey.metrics import Perplexity
-from covey.tasks.pretrained.chat import Messages, Span, as_messages, rendered
-from covey.tasks.pretrained.tokens import TextEncoder, TextTask, padded, texts_in
+from covey.tasks.pretrained.chat import Messages, Span, are_messages, as_messages, rendered
+from covey.tasks.pretrained.tokens import TextEncoder, TextTask, as_text, padded
 
 _IGNORED = -100
 _EVALUATED_LOGITS = 2**26
@@ -131,7 +131,6 @@ class CausalLM(TextTask):
                 f"{self.model} looks at later tokens, so it would see what it is to predict. Choose a causal model, "
                 "such as GPT-2 or Llama, or use the task text-classification."
             )
-        model.config.use_cache = False
 
 
 def next_token_loss(output: Any, targets: Tensor) -> Tensor:
@@ -158,19 +157,29 @@ class _NextTokens(TextEncoder):
         """Yields each example's tokens, and those again with all but the answers ignored."""
         columns = self._columns
         if columns.text:
-            yield from (self._plain("", text) for text in texts_in(batch, columns.text))
+            yield from (self._plain("", as_text(cell, columns.text)) for cell in batch[columns.text])
         elif columns.messages:
             yield from (self._chat(as_messages(cell, columns.messages)) for cell in batch[columns.messages])
-        elif columns.completion and isinstance(batch[columns.completion][0], list):
-            for prompt, completion in zip(batch[columns.prompt[0]], batch[columns.completion], strict=True):
-                earlier = as_messages(prompt, columns.prompt[0])
-                yield self._chat(earlier + as_messages(completion, columns.completion), len(earlier))
         elif columns.completion:
-            parts = [texts_in(batch, name, may_be_missing=len(columns.prompt) > 1) for name in columns.prompt]
-            for completion, *pieces in zip(texts_in(batch, columns.completion), *parts, strict=True):
-                prompt = "\n\n".join(filter(None, pieces))
-                turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
-                yield self._chat(turns) if self.tokenizer.chat_template else self._plain(prompt, completion)
+            for completion, *parts in zip(
+                batch[columns.completion], *(batch[name] for name in columns.prompt), strict=True
+            ):
+                yield self._completed(parts, completion, columns.completion)
+
+    def _completed(self, parts: Sequence[Any], completion: Any, column: str) -> tuple[list[int], list[int]]:
+        names = self._columns.prompt
+        if len(parts) == 1 and are_messages(parts[0]):
+            earlier = as_messages(parts[0], names[0])
+            if are_messages(completion):
+                return self._chat(earlier + as_messages(completion, column), len(earlier))
+            return self._chat([*earlier, {"role": "assistant", "content": as_text(completion, column)}], len(earlier))
+        # Of several parts, some may be missing, as Alpaca's `input` often is.
+        texts = (
+            as_text(part, name) for part, name in zip(parts, names, strict=True) if part is not None or len(parts) == 1
+        )
+        prompt, completion = "\n\n".join(filter(None, texts)), as_text(completion, column)
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+        return self._chat(turns) if self.tokenizer.chat_template else self._plain(prompt, completion)
 
     def _plain(self, prompt: str, completion: str) -> tuple[list[int], list[int]]:
         """The two are tokenized as one text, which ends with the end-of-text token."""

@@ -19,12 +19,12 @@ from covey.data.encoding import as_numbers
 from covey.data.examples import Rows
 from covey.data.locating import CellError, cells, listed, locating
 from covey.data.reading import Names
-from covey.data.spelling import is_numeral
-from covey.data.supervised import folder_names
+from covey.data.spelling import folded, is_numeral
+from covey.data.supervised import class_names
 from covey.data.views import DataView
 from covey.errors import DataError, SettingsError
 from covey.tasks.pretrained.task import Pretrained
-from covey.tasks.pretrained.tokens import TextEncoder, TextTask, padded, texts_in
+from covey.tasks.pretrained.tokens import TextEncoder, TextTask, as_text, padded
 
 
 def _as_names(classes: Any) -> Any:
@@ -38,25 +38,25 @@ class _Labels:
 
     column: str
     classes: tuple[str, ...]
-    folders: Sequence[str]
+    names: Mapping[int, str]
+    """What the source's numbers stand for, if it says."""
 
     @cached_property
     def _indices(self) -> Vocabulary:
-        indices = Vocabulary(self.classes)
-        if not any(map(is_numeral, self.classes)) and not {"false", "true"} >= set(map(str.lower, self.classes)):
+        indices, numbered = Vocabulary(self.classes), _as_names(len(self.classes))
+        if self.classes == numbered or not any(is_numeral(name) or name in ("False", "True") for name in self.classes):
             indices.update((index, index) for index in range(len(self.classes)))
         return indices
 
     def __call__(self, batch: Mapping[str, Any]) -> Tensor:
-        column, name = batch[self.column], self.column
-        values = listed(column) if hasattr(column, "tolist") else list(column)
-        indices = [self._indices[self.folders[value] if self.folders else value] for value in values]
+        values, name = listed(batch[self.column]), self.column
+        indices = [self._indices[self.names.get(value, value)] for value in values]
         if -1 in indices:
             odd = values[indices.index(-1)]
             message = (
                 f"Some examples have no {name!r}. Leave them out with require = [{name!r}]."
                 if odd is None
-                else f"The label {self.folders[odd] if self.folders else odd!r} is not among the classes, which by "
+                else f"The label {self.names.get(odd, odd)!r} is not among the classes, which by "
                 "default are those in the training data. Fix it, or list them all in the task's classes."
             )
             raise CellError(message, name, lambda cell: cell == odd)
@@ -65,6 +65,7 @@ class _Labels:
 
 class _Classification(Pretrained):
     inferred: ClassVar[tuple[str, ...]] = ("classes",)
+    inherited: ClassVar[tuple[str, ...]] = ("classes", "lora_alpha")
 
     label: str = "label"
     classes: Annotated[tuple[str, ...], BeforeValidator(_as_names)] = ()
@@ -77,13 +78,15 @@ class _Classification(Pretrained):
     def fitted(self, train: FederatedData) -> Self:
         train = self._with_columns(train)
         with locating(train):
-            classes = folder_names(train, self.label) or self._classes_in(train)
+            classes = class_names(train, self.label) or self._classes_in(train)
         if not 2 <= len(classes) <= MOST_CATEGORIES:
             raise DataError(
                 f"The label {self.label!r} has {len(classes):,} classes, and needs from 2 to {MOST_CATEGORIES:,}. "
                 "Name another column as the task's label, or state its classes."
             )
-        return self.replace(classes=classes)
+        pretrained = [name for _, name in sorted(self._config.id2label.items())]  # its head may know these classes
+        is_known = sorted(map(folded, pretrained)) == sorted(map(folded, classes))
+        return self.replace(classes=pretrained if is_known else classes)
 
     def _classes_in(self, train: FederatedData) -> Sequence[Any]:
         try:
@@ -94,17 +97,24 @@ class _Classification(Pretrained):
             return settle_classes(train, self.label, counts)
         if not all(float(value).is_integer() for value in counts):
             raise DataError(f"The label {self.label!r} has fractions, and this task takes classes. Choose another.")
+        numbers = sorted(map(int, counts))
+        if numbers[0] < 0 and 0 in numbers:
+            raise CellError(
+                f"The label {self.label!r} is {numbers[0]}, which often marks an example that has none. Remove such "
+                f"rows, or if it is a class, state classes = {numbers[:10]}.",
+                self.label,
+                lambda cell: cell == numbers[0],
+            )
         refuse_outliers(self.label, counts, least=100)
-        return (
-            sorted({*range(int(max(counts)) + 1), *map(int, counts)}) if min(counts) >= 0 else sorted(map(int, counts))
-        )
+        are_indices = numbers[0] == 0 and numbers[-1] < 2 * len(numbers)  # of which the training data may lack a few
+        return range(numbers[-1] + 1) if are_indices else numbers
 
     @abstractmethod
     def _with_columns(self, data: FederatedData) -> FederatedData:
         """Returns the data with only the columns that the task reads."""
 
     def _labels(self, data: FederatedData) -> _Labels:
-        return _Labels(self.label, self.classes, folder_names(data, self.label))
+        return _Labels(self.label, self.classes, dict(enumerate(class_names(data, self.label))))
 
     def _loading_options(self) -> dict[str, Any]:
         return {
@@ -153,8 +163,9 @@ class TextClassification(_Classification, TextTask):
     def _loading_options(self) -> dict[str, Any]:
         return super()._loading_options() | {"pad_token_id": self._preprocessor.pad_token_id}
 
+    @torch.no_grad()
     def _check(self, model: Any) -> None:
-        model.config.use_cache = False
+        model(input_ids=torch.tensor([self._preprocessor.backend_tokenizer.encode("a b").ids]))
 
 
 class _Texts(TextEncoder):
@@ -177,7 +188,7 @@ class _Texts(TextEncoder):
         return ((len(self.encode(*texts)), True) for texts in self._rows(batch))
 
     def _rows(self, batch: Mapping[str, Any]) -> Iterable[tuple[str, ...]]:
-        return zip(*(texts_in(batch, name) for name in self._columns), strict=True)
+        return zip(*([as_text(cell, name) for cell in batch[name]] for name in self._columns), strict=True)
 
 
 class ImageClassification(_Classification):
@@ -199,6 +210,11 @@ class ImageClassification(_Classification):
     def _preprocessor(self) -> Any:
         """Pillow's, so that the pixels do not depend on whether torchvision is installed."""
         return self._files.load("AutoImageProcessor", "an image processor", backend="pil")
+
+    @torch.no_grad()
+    def _check(self, model: Any) -> None:
+        pixels = self._preprocessor(Image.new("RGB", (32, 32)), return_tensors="pt")["pixel_values"]
+        model(pixel_values=pixels.to(getattr(torch, self.dtype)))
 
     def _with_columns(self, data: FederatedData) -> FederatedData:
         if isinstance(next(data.pooled(1, shuffle=False), None), tuple | list):
@@ -223,6 +239,8 @@ class _Processed(DataView):
             )
 
     def _picture(self, column: Any) -> Image.Image:
+        if isinstance(column[0], Image.Image):
+            return column[0].convert("RGB")
         is_image = isinstance(column, Tensor) and column.ndim in (3, 4)
         pixels = as_numbers(column)[0, :3] if is_image else None
         if pixels is None or len(pixels) == 2 or not 0 <= pixels.min() <= pixels.max() <= 1:

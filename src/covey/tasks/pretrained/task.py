@@ -17,7 +17,7 @@ from covey.core.part import Fraction, Natural, Positive
 from covey.data.reading import Names
 from covey.errors import SettingsError, listed
 from covey.tasks.pretrained.hub import ModelFiles
-from covey.tasks.pretrained.lora import with_lora
+from covey.tasks.pretrained.lora import with_lora, with_lora_merged
 from covey.tasks.task import Task
 
 logger = logging.getLogger("covey")
@@ -31,6 +31,7 @@ class Pretrained(Task):
     Hu et al., LoRA: Low-Rank Adaptation of Large Language Models, 2022.
     """
 
+    inherited: ClassVar[tuple[str, ...]] = ("lora_alpha",)
     _auto_class: ClassVar[str]
     _what: ClassVar[str]
     _peft_task: ClassVar[str | None]
@@ -96,9 +97,8 @@ class Pretrained(Task):
 
     def save_merged(self, model: Any, folder: Path) -> None:
         """Adds the adapters into the weights of this task's `model`, and saves that with its preprocessing."""
-        merged = model.merge_and_unload() if self.lora_rank else model
-        if hasattr(merged.config, "use_cache"):
-            merged.config.use_cache = getattr(self._config, "use_cache", True)
+        merged = with_lora_merged(model) if self.lora_rank else model
+        merged.config.use_cache = getattr(self._config, "use_cache", True)
         merged.save_pretrained(folder)
         self._preprocessor.save_pretrained(folder)
 
@@ -111,7 +111,7 @@ class Pretrained(Task):
         return {}
 
     def _check(self, model: Any) -> None:
-        """Raises if the loaded model does not suit the task."""
+        """Runs the model once, and raises if it does not suit the task."""
 
     def _head(self, model: Any) -> Iterable[str]:
         """Returns the layers that are trained whole under LoRA."""
@@ -122,7 +122,7 @@ class Pretrained(Task):
         model, report = self._files.load(self._auto_class, self._what, output_loading_info=True, **options)
         model.name_or_path = model.config.name_or_path = self._files.name
         setattr(model, REVISION, self._files.revision)
-        self._check(model)
+        model.config.use_cache = False
         head = set(self._head(model))
         untrained = {name.rpartition(".")[0] for name in report["missing_keys"] if name.partition(".")[0] not in head}
         if untrained:
@@ -136,18 +136,27 @@ class Pretrained(Task):
                 raise SettingsError(f"{type(model).__name__} has no gradient checkpointing. Leave that setting out.")
             model.activation_checkpointing_enable({"use_reentrant": False})
         if not self.lora_rank:
+            self._check(model)
             return model  # type: ignore[no-any-return]
-        return with_lora(
-            model,
-            self.target_modules,
-            freezes_a=self.freeze_a,
-            r=self.lora_rank,
-            lora_alpha=self.lora_alpha or 2 * self.lora_rank,
-            lora_dropout=self.lora_dropout,
-            task_type=self._peft_task,
-            modules_to_save=sorted(head | untrained) or None,
-            revision=self._files.revision,
-        )
+        try:
+            adapted = with_lora(
+                model,
+                self.target_modules,
+                freezes_a=self.freeze_a,
+                r=self.lora_rank,
+                lora_alpha=self.lora_alpha or 2 * self.lora_rank,
+                lora_dropout=self.lora_dropout,
+                task_type=self._peft_task,
+                modules_to_save=sorted(head | untrained) or None,
+                revision=self._files.revision,
+            )
+            self._check(adapted)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise SettingsError(
+                f"peft cannot adapt these layers of {self.model}: {str(error)[:300]}\n"
+                "Name others as the task's target_modules, or leave out lora_rank to train all weights."
+            ) from None
+        return adapted
 
 
 @dataclass(frozen=True)

@@ -59,20 +59,16 @@ def padded(rows: Sequence[Sequence[int]], value: int) -> Tensor:
     return torch.tensor([[*row, *[value] * (width - len(row))] for row in rows], dtype=torch.int64)
 
 
-def texts_in(batch: Mapping[str, Any], name: str, *, may_be_missing: bool = False) -> list[str]:
-    texts = [text if text is not None or not may_be_missing else "" for text in batch[name]]
-    if None in texts:
-        raise CellError(
-            f"Some examples have no {name!r}. Leave them out with require = [{name!r}].",
-            name,
-            lambda cell: cell is None,
-        )
-    if not all(isinstance(text, str) for text in texts):
+def as_text(cell: Any, column: str) -> str:
+    if cell is None:
+        message = f"Some examples have no {column!r}. Leave them out with require = [{column!r}]."
+        raise CellError(message, column, lambda other: other is None)
+    if not isinstance(cell, str):
         raise DataError(
-            f"The column {name!r} should hold text. If a table's cells were read as numbers, open or import it with "
-            f"verbatim = [{name!r}]."
+            f"The column {column!r} should hold text, but has {str(cell)[:60]}. If a table's cells were read as "
+            f"numbers, open or import it with text_columns = [{column!r}]."
         )
-    return list(map(str, texts))
+    return str(cell)
 
 
 class Tokenized(Mapped):
