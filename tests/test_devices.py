@@ -32,6 +32,7 @@ def run(trial, rounds=2, out=None, engine="auto", **resources):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real device is tested")
+@pytest.mark.soak
 def test_every_tensor_is_on_its_device():
     *cases, refusal = finish(ForkedPython(ROOT / "tests/on_device.py"))[0].splitlines()
     assert [line.rpartition(" ")[0] for line in cases] == list(on_device.CASES)

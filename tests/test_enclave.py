@@ -83,6 +83,7 @@ def assert_it_finds_the_libraries_that_this_python_uses(manifest):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
+@pytest.mark.soak
 def test_a_trace_of_the_manifests_commands_shows_no_process_shared_mapping_link_or_flock(written):
     trial, data = written
 

@@ -92,6 +92,7 @@ def test_a_finished_run_is_extended(federation):
     assert [line["round"] for line in trial.audit("started")] == [0, 1, 3]
 
 
+@pytest.mark.soak
 def test_each_hospital_sees_only_its_own_file(federation, real_data):
     table = tomllib.loads((ROOT / "examples/federation/plan.toml").read_text())
     trial = federation(**table)
@@ -219,6 +220,7 @@ def test_cut_transfers_of_five_megabytes_are_retried_and_count_once(federation):
     ]
 
 
+@pytest.mark.soak
 def test_a_result_arrives_through_a_proxy_that_drops_idle_connections(federation):
     trial = federation(OWN, rounds=1, client={"kind": "own:waiting"})
     (trial.folder / "wait-0-1").write_text("10")

@@ -64,6 +64,7 @@ def test_bad_flags(covey_cli, flags, message):
     assert message in errors
 
 
+@pytest.mark.soak
 def test_it_learns_against_a_faulty_majority_and_its_printed_file_gives_the_same(covey_cli, tmp_path):
     flags = "--dataset digits --lr 0.1 --nworkers 5 --nepochs 4 --interval 4 --batch_size 20 --nbyz 3 --byz_type label"
     command = f"paper zeno {flags} --aggregation zeno --b 3 --rho_ratio 200 --zeno_size 8 --workers 1 --gpu -1".split()

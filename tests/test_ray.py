@@ -33,6 +33,7 @@ def test_a_new_local_cluster(tmp_path):
         assert absent["type"] == "SettingsError"
 
 
+@pytest.mark.soak
 def test_two_nodes_of_which_one_is_killed_in_mid_round(tmp_path):
     found = on_ray("two nodes", tmp_path)
     assert found["on ray"] == found["here"]

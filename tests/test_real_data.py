@@ -125,6 +125,7 @@ def beside(real_data, tmp_path, example, name):
     return covey.load(shutil.copy(ROOT / "examples/files" / example, tmp_path))
 
 
+@pytest.mark.soak
 def test_femnist_by_writer_trains_from_a_file(real_data, tmp_path):
     file = beside(real_data, tmp_path, "femnist.toml", "femnist-leaf-gz")
     train, test = file.experiment.data, file.experiment.test

@@ -106,6 +106,7 @@ def test_a_torchscript_model(script, tmp_path):
     assert run(trial, 2, tmp_path).metrics["test_loss"] == done.metrics["test_loss"]
 
 
+@pytest.mark.soak
 def test_a_compiled_model_loads_its_plain_twins_weights_and_back(tmp_path):
     compiled = experiment(model=lambda: torch.compile(mlp(), backend="eager"), data=CLIENTS, test=TEST)
     done, plain = run(compiled, 2, tmp_path), experiment(data=CLIENTS, test=TEST)

@@ -241,6 +241,7 @@ def test_dropout_is_keyed_by_client_round_and_step_and_a_resume_repeats_it(tmp_p
     assert bits(run(trial, 2, tmp_path).model) == bits(whole.model)
 
 
+@pytest.mark.soak
 def test_workers_change_no_bit():
     trial = experiment(model=normed, data=make_clients([8, 8, 12, 4, 8]), client=SGD)
     assert len({bits(run(trial, 2, workers=n, engine="resident", block=2).model) for n in (1, 2)}) == 1
@@ -327,6 +328,7 @@ def test_replays_change_no_bit_and_a_failed_capture_is_counted(fault, why, monke
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in device cannot join CUDA")
+@pytest.mark.soak
 def test_a_round_reads_nothing_back_from_the_device_before_its_end():
     seen, stacked, few, many = json.loads(finish(ForkedPython(ROOT / "tests/waits_on_device.py"))[0])
     assert {name: (before, len(after)) for name, (before, after) in seen.items()} == dict.fromkeys(seen, ([], 3))
