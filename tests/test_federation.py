@@ -52,6 +52,14 @@ METHODS = {
     "zeno": {"aggregator": {"kind": "zeno", "discard": 1}, "attack": {"kind": "label-flip", "count": 1}},
     "stateful": STATEFUL
     | {"sampler": {"kind": "uniform", "cohort": 2}, "evaluation": {"examples": 12, "per_client": True}},
+    "ditto": {
+        "data": {"source": "own:by_site"},
+        "model": {"kind": "own:normed"},
+        "client": {"kind": "ditto", "lr": 0.1, "mu": 0.3, "batch_size": 4},
+        "metrics": ["auroc", "auprc"],
+        "evaluation": {"every": 2, "per_client": True, "fine_tune": {"lr": 0.2}},
+    },
+    "alone": {"data": {"source": "own:by_site"}, "model": {"kind": "own:normed"}, "local_only": True},
     "private": {
         "sampler": {"kind": "poisson", "rate": 0.5},
         "privacy": {"kind": "adaptive-gaussian", "noise_multiplier": 1.0, "delta": 1e-5},

@@ -74,7 +74,7 @@ CASES = {
 
 def is_stackable(settings):
     rule = settings.get("client")
-    return not (settings.keys() & {"local", "pooled"} or isinstance(rule, client.Custom))
+    return not ("pooled" in settings or isinstance(rule, client.Custom))
 
 
 def holds(name, weights, history):

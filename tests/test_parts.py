@@ -37,6 +37,7 @@ SETTINGS = {
     client.LocalSGD: {"lr": 0.1},
     client.FedProx: {"lr": 0.1, "mu": 0.1},
     client.Scaffold: {"lr": 0.1},
+    client.Ditto: {"lr": 0.1, "mu": 0.5},
     **{kind: {"lr": 0.1} for kind in (optim.Adagrad, optim.Adam, optim.Yogi)},
     optim.Torch: {"optimizer": "rmsprop", "lr": 0.1},
     **{kind: {"clip": 2, "noise_multiplier": 1, "delta": 1e-5} for kind in PARTS["privacy"].kinds.values()},

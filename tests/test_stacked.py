@@ -310,7 +310,6 @@ class Halving(client.LocalSGD):
     [
         ({"client": Halving(lr=0.1)}, "not SGD"),
         ({"client": client.LocalSGD(lr=0.1, optimizer="adam")}, "not SGD"),
-        ({"local": "2"}, "local tensors"),
         ({"model": lambda: mlp().bfloat16()}, "float32"),
         ({"data": make_clients([9])}, "single client"),
         ({"model": zoo.altered("Wide", lambda m: setattr(m, "spare", nn.LayerNorm(10**5)))}, "slower"),

@@ -10,7 +10,7 @@ from support import experiment, finish, make_clients, run, wait_until
 
 import covey
 from covey import aggregate, optim
-from covey.sweeps import csv_table
+from covey.storage import csv_table
 
 OWN = """
 import os, pathlib, signal, time, torch

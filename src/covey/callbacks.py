@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import PrivateAttr, model_validator
 from torch import nn
 
+from covey.core.metrics import FINE_TUNED
 from covey.core.part import Count, NonNegative
 from covey.core.weights import load_weights, read_weights
 from covey.errors import SettingsError, suggest
@@ -46,7 +47,7 @@ class _MetricMonitor(Callback):
                 f"{type(self).__name__} goes by the validation data, which is not evaluated. Give the experiment some, "
                 "as with validation = 0.1 in [data], and have it in evaluation.on."
             )
-        if "validation" in unprotected:
+        if "validation" in unprotected or ("train" in unprotected and FINE_TUNED in self.metric):
             raise SettingsError(
                 f"{type(self).__name__} would choose the model by the clients' validation data, which epsilon does not "
                 "cover. Leave it out; or give validation data that is public, and list it in privacy.public."

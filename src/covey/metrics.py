@@ -1,10 +1,15 @@
-"""Metrics to pass as `metrics=`, or to name in a file as "covey.metrics:top5"."""
+"""Metrics to pass as `metrics=`, or to name in a file, as in metrics = ["auroc", "top5"]."""
 
+import math
+from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from statistics import fmean
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from covey.core import PooledMetric
@@ -12,7 +17,9 @@ from covey.core.part import Count
 from covey.core.tree import logits_of, outline
 from covey.errors import DataError
 
-__all__ = ["MultiLabel", "Perplexity", "top5"]
+__all__ = ["AUPRC", "AUROC", "MultiLabel", "Perplexity", "top5"]
+
+_IGNORED = -100
 
 
 def top5(output: Tensor, target: Tensor) -> Tensor:
@@ -61,6 +68,82 @@ class MultiLabel(PooledMetric):
         }
 
 
+class _Ranking(PooledMetric):
+    """A metric of how the scores rank each class's positives above its negatives, from a histogram of those scores."""
+
+    takes_sparse: ClassVar[bool] = True
+    name: ClassVar[str]
+    bins: Count | None = None
+    """For each class. By default 2^18 shared among the classes, and at least 1,024."""
+
+    def counts(self, output: Any, target: Any) -> Tensor:
+        """Returns sparse counts by class, bin and truth, with the highest scores first."""
+        scores, is_positive, is_counted = self._one_against_rest(logits_of(output), target)
+        bins = self.bins or max(2**10, 2**18 // scores.shape[1])
+        # asinh keeps small logits finely apart, and still has room for large ones.
+        places = (0.5 - scores.nan_to_num(-torch.inf).asinh() / 20) * bins
+        classes = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
+        cells = torch.stack([classes, places.clamp(0, bins - 1).long(), is_positive.long()])[:, is_counted].cpu()
+        ones = torch.ones(cells.shape[1], dtype=torch.int32)
+        return torch.sparse_coo_tensor(cells, ones, (scores.shape[1], bins, 2), check_invariants=False)
+
+    def _one_against_rest(self, scores: Any, target: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the log-odds, the truth, and what is not ignored, each as (examples, classes)."""
+        if isinstance(scores, Tensor) and isinstance(target, Tensor) and scores.ndim:
+            scores = scores.double()
+            if scores.numel() == target.numel():
+                scores = scores.reshape(len(scores), -1) if scores.ndim <= 2 else scores.movedim(1, -1).flatten(0, -2)
+                target = (target.movedim(1, -1) if target.ndim > 2 else target).reshape(scores.shape)
+                return scores, target > 0.5, target != _IGNORED
+            if scores.ndim > 1 and scores[:, 0].numel() == target.numel() and not target.is_floating_point():
+                scores, target = scores.movedim(1, -1).flatten(0, -2), target.reshape(-1, 1)
+                is_positive = target == torch.arange(scores.shape[1], device=scores.device)
+                if scores.shape[1] == 2:
+                    return scores[:, 1:] - scores[:, :1], is_positive[:, 1:], target != _IGNORED
+                logs = scores.log_softmax(1)
+                return logs - (-logs.expm1()).log(), is_positive, (target != _IGNORED).expand_as(scores)
+        raise DataError(
+            f"{type(self).__name__} takes scores (examples, classes) with a label each, or a logit for each target of "
+            f"0 or 1, and not {outline((scores, target))}."
+        )
+
+    def figures(self, counts: Tensor) -> Mapping[str, float]:
+        sparse = counts.to_sparse().coalesce()
+        (classes, bins, truths), amounts = sparse.indices().numpy(), sparse.values().numpy()
+        cells, cell_of = np.unique(classes * counts.shape[1] + bins, return_inverse=True)
+        table = np.zeros((len(cells), 2))
+        table[cell_of, truths] = amounts
+        by_class = np.split(table, np.flatnonzero(np.diff(cells // counts.shape[1])) + 1)
+        values = [self._of_class(rows[:, 1], rows[:, 0]) for rows in by_class if rows.any(0).all()]
+        return {self.name: fmean(values) if values else math.nan}
+
+    @abstractmethod
+    def _of_class(self, positives: NDArray[Any], negatives: NDArray[Any]) -> float:
+        """Takes the counts in the class's bins, from the highest score down."""
+
+
+class AUROC(_Ranking):
+    """`auroc`: the chance that a positive example scores above a negative one, with a tie as half.
+
+    It takes one logit, two classes' logits, or more. With more classes or several labels it is the mean over those
+    that have both positives and negatives, each against the rest. If none has, it is undefined.
+    """
+
+    name: ClassVar[str] = "auroc"
+
+    def _of_class(self, positives: NDArray[Any], negatives: NDArray[Any]) -> float:
+        return float(negatives @ (positives.cumsum() - positives / 2) / (positives.sum() * negatives.sum()))
+
+
+class AUPRC(_Ranking):
+    """`auprc`: average precision, the sum of the steps in recall times the precision. Classes count as for `AUROC`."""
+
+    name: ClassVar[str] = "auprc"
+
+    def _of_class(self, positives: NDArray[Any], negatives: NDArray[Any]) -> float:
+        return float(positives @ (positives.cumsum() / (positives + negatives).cumsum()) / positives.sum())
+
+
 class Perplexity(PooledMetric):
     """`perplexity`: exp of the mean cross-entropy over all tokens that are not `ignored`, pooled and not averaged.
 
@@ -68,7 +151,7 @@ class Perplexity(PooledMetric):
     as that model does.
     """
 
-    ignored: int = -100
+    ignored: int = _IGNORED
 
     def counts(self, output: Any, target: Tensor) -> Tensor:
         """Returns the summed cross-entropy, and the number of tokens."""

@@ -87,6 +87,9 @@ def run(
     centralized: Annotated[
         bool, typer.Option("--centralized", help="Train on the pooled data, as a baseline.")
     ] = False,
+    local_only: Annotated[
+        bool, typer.Option("--local-only", help="Let each client train alone, as a baseline.")
+    ] = False,
     checkpoint_seconds: CheckpointSeconds = 30.0,
     profile: Annotated[bool, typer.Option("--profile", help="At the end, show where a round's time went.")] = False,
 ) -> None:

@@ -40,7 +40,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Discard the run in
 
 
 _SETTING_FLAGS = {
-    "": ("engine", "block", "rounds", "centralized"),
+    "": ("engine", "block", "rounds", "centralized", "local_only"),
     "resources.": ("workers", "threads", "threads_per_worker", "memory", "device", "autocast", "ray"),
     "faults.": ("on_error", "timeout"),
 }

@@ -1,9 +1,10 @@
 """Client rules: what a client does with the model and its data."""
 
 from covey.client.custom import Custom
+from covey.client.ditto import Ditto
 from covey.client.gradient import Gradient
 from covey.client.proximal import FedProx
 from covey.client.scaffold import Scaffold
 from covey.client.sgd import LocalSGD
 
-__all__ = ["Custom", "FedProx", "Gradient", "LocalSGD", "Scaffold"]
+__all__ = ["Custom", "Ditto", "FedProx", "Gradient", "LocalSGD", "Scaffold"]

@@ -38,6 +38,9 @@ class Gradient(ClientRule):
     def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
         return self.replace(batch_size=None), max(1, round(cohort * min(self.batch_size or mean_size, mean_size)))
 
+    def alone(self) -> ClientRule:
+        raise SettingsError("Gradient leaves the step to the server, so a client cannot train alone. Use LocalSGD.")
+
     def check(self, layout: Layout) -> None:
         for slot in layout[Role.LOCAL]:
             if slot.is_parameter:

@@ -22,3 +22,6 @@ class FedProx(LocalSGD):
     def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
         rule, examples = super().centralized(cohort, mean_size)
         return rule.replace(mu=0.0), examples
+
+    def alone(self) -> ClientRule:
+        return self.replace(mu=0.0)

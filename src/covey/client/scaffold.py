@@ -44,6 +44,9 @@ class Scaffold(Scheduled):
     def centralized(self, cohort: int, mean_size: float) -> tuple[ClientRule, int]:
         return self._uncorrected.centralized(cohort, mean_size)
 
+    def alone(self) -> ClientRule:
+        return self._uncorrected
+
     @property
     def sgd_settings(self) -> SGDSettings:
         lr = rate_in(self.lr, 1)

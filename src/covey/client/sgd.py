@@ -82,8 +82,8 @@ class LocalSGD(Scheduled):
 
     def train(self, model: nn.Module, batches: Iterable[Batch], context: ClientContext) -> Outcome:
         parameters = list(context.parameters)
-        pulled = parameters[: len(context.layout[Role.TRAINED]) if self._proximal else 0]
-        optimizer, starts = None, {index: parameter.detach().clone() for index, parameter in enumerate(pulled)}
+        pulled = (parameter.detach().clone() for parameter in parameters[: len(context.layout[Role.TRAINED])])
+        optimizer, starts = None, dict(enumerate(context.anchor or pulled)) if self._proximal else {}
         if self.sgd_settings:
             step = _sgd_step(self.sgd_settings, parameters, starts)
         else:

@@ -37,6 +37,7 @@ class _TopLevel(Record):
     engine: EngineName = "auto"
     block: Count | None = None
     centralized: bool = False
+    local_only: bool = False
     seed: Natural = 0
     weights: Path | None = None
 
@@ -48,7 +49,12 @@ _RECORDS: dict[str, type[Record]] = {
     "faults": Faults,
     "federation": Federation,
 }
-KEYS = {*Experiment.model_fields, *_TopLevel.model_fields, *_RECORDS, "callbacks"} - {"validation", "test", "pooled"}
+KEYS = {*Experiment.model_fields, *_TopLevel.model_fields, *_RECORDS, "callbacks"} - {
+    "validation",
+    "test",
+    "pooled",
+    "alone",
+}
 
 
 @dataclass(frozen=True)
@@ -112,6 +118,8 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
         with located(f"{name}, [{key}]", built[key]):
             if key in _RECORDS and not isinstance(built[key], dict):
                 raise SettingsError(f"It should be a table, but is {built[key]!r}.")
+            if key == "evaluation" and "fine_tune" in built[key]:
+                built[key] = built[key] | {"fine_tune": _fine_tune(built[key]["fine_tune"])}
             built[key] = PARTS[key].build(built[key]) if key in PARTS else _RECORDS[key](**built[key])
     with located(f"{name}, [[callbacks]]"):
         entries = built.pop("callbacks", [])
@@ -144,7 +152,13 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
         **({"preprocessing": json.loads(fitted.model_dump_json())} if fitted else {}),
     }
     experiment = experiment.centralized() if head.centralized else experiment
+    experiment = experiment.local_only() if head.local_only else experiment
     return ExperimentFile(experiment, head.rounds, head.engine, head.block, resources, faults, federation, callbacks)
+
+
+def _fine_tune(table: Any) -> Any:
+    with located("In fine_tune"):
+        return PARTS["client"].build({"kind": "local-sgd", **table} if isinstance(table, dict) else table)
 
 
 def _resolve_paths(folder: Path, part: Any) -> Any:

@@ -121,6 +121,8 @@ class ClientContext:
     It may hold tensors, arrays, numbers and text, in dicts, lists and tuples."""
     broadcast: State = field(default_factory=dict)
     """The state of the rule's server half. Never change it in place."""
+    anchor: Sequence[Tensor] | None = None
+    """If the model is the client's personal one, the shared model's values of the trained tensors."""
     mean_loss: Callable[[], float] = float
     """Returns the mean of `loss` over the batches so far. It does not depend on how they were cut."""
     loss_terms: Callable[[], float | None] = lambda: None
@@ -176,6 +178,11 @@ class ClientRule(Stateful):
         """The SGD that `train` amounts to, if it does. The stacked engine runs this in its place."""
         return None
 
+    @property
+    def personal(self) -> "ClientRule | None":
+        """The rule by which a sampled client also trains a whole model of its own, on which it is evaluated."""
+        return None
+
     def extras(self, size: int, dtype: torch.dtype) -> Schema:
         """Declares the tensors in `Outcome.extras`, for an update of this size and type. They are not compressed."""
         return {}
@@ -201,6 +208,10 @@ class ClientRule(Stateful):
     def centralized(self, cohort: int, mean_size: float) -> tuple["ClientRule", int]:
         """Returns the rule for centralised training, and the examples per round that match the cohort's work."""
         raise SettingsError(f"{type(self).__name__} does not define `centralized`, so it has no centralised baseline.")
+
+    def alone(self) -> "ClientRule":
+        """Returns the rule for a client that trains alone, without any term that ties it to the others."""
+        return self
 
     def check(self, layout: Layout) -> None:
         """Raises `SettingsError` if the rule cannot train this model."""

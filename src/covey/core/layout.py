@@ -1,7 +1,7 @@
 """Maps a module's named tensors to the flat vectors that clients and server exchange."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -73,14 +73,21 @@ class Layout:
     """Gives each tensor of a module a role, and a place in that role's flat vector.
 
     `local`, `frozen` and `trained` are shell patterns over the state dict's names; a submodule's covers all of it.
+    For clients that train `alone`, all that would be shared is local.
     """
 
     def __init__(
-        self, module: nn.Module, local: Sequence[str] = (), frozen: Sequence[str] = (), trained: Sequence[str] = ()
+        self,
+        module: nn.Module,
+        local: Sequence[str] = (),
+        frozen: Sequence[str] = (),
+        trained: Sequence[str] = (),
+        *,
+        alone: bool = False,
     ) -> None:
         tensors = _named_tensors(module)
         for setting, patterns in (("local", local), ("frozen", frozen), ("trained", trained)):
-            _check_patterns(setting, patterns, [name for _, names in tensors for name in names])
+            check_patterns(setting, patterns, [name for _, names in tensors for name in names])
         stored = {id(value) for value in module.state_dict(keep_vars=True).values()}
         self.slots = tuple(
             Slot(
@@ -90,19 +97,30 @@ class Layout:
                 tensor.dtype,
                 isinstance(tensor, nn.Parameter),
                 tensor.requires_grad,
-                id(tensor) in stored and tensor.layout is torch.strided and not _matches(names, frozen),
+                id(tensor) in stored and tensor.layout is torch.strided and not matches(names, frozen),
             )
             for tensor, names in tensors
         )
+        if alone:
+            self.slots = tuple(s if s.role is Role.FROZEN else replace(s, role=Role.LOCAL) for s in self.slots)
         self._by_role = {role: tuple(slot for slot in self.slots if slot.role is role) for role in Role}
-        if not self[Role.TRAINED]:
-            raise SettingsError("The model has no parameter to train: each is frozen, local or needs no gradient.")
+        self.stepped = (*self[Role.TRAINED], *(slot for slot in self[Role.LOCAL] if slot.requires_grad))
+        """The parameters that a client's optimiser steps: the trained ones, and then the local ones."""
+        if not (self.stepped if alone else self[Role.TRAINED]):
+            raise SettingsError(
+                "The model has no parameter to train: each is frozen, local or needs no gradient. For clients that "
+                "share nothing, use local_only() (--local-only)."
+            )
         is_double = any(slot.dtype in (torch.float64, torch.complex128) for slot in self[Role.TRAINED])
         # Half-precision models keep float32 masters. Float64 holds integer buffers exactly.
         self._dtypes = {Role.TRAINED: torch.float64 if is_double else torch.float32, Role.AVERAGED: torch.float64}
 
     def __getitem__(self, role: Role) -> tuple[Slot, ...]:
         return self._by_role[role]
+
+    def kept(self, *, personal: bool) -> tuple[Slot, ...]:
+        """Returns the tensors that a client keeps: the local ones, or for a `personal` model all that can change."""
+        return tuple(slot for slot in self.slots if slot.role is not Role.FROZEN) if personal else self[Role.LOCAL]
 
     def size(self, role: Role) -> int:
         return sum(slot.size for slot in self[role])
@@ -164,15 +182,15 @@ def _named_tensors(module: nn.Module) -> list[tuple[Tensor, tuple[str, ...]]]:
     return list(by_id.values())
 
 
-def _matches(names: Iterable[str], patterns: Sequence[str]) -> bool:
+def matches(names: Iterable[str], patterns: Sequence[str]) -> bool:
     return any(
         fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for name in names for pattern in patterns
     )
 
 
-def _check_patterns(setting: str, patterns: Sequence[str], names: list[str]) -> None:
+def check_patterns(setting: str, patterns: Sequence[str], names: list[str]) -> None:
     for pattern in patterns:
-        if not _matches(names, [pattern]):
+        if not matches(names, [pattern]):
             raise SettingsError(
                 f"{setting} pattern {pattern!r} matches no tensor of the model. {suggest(pattern, names)}"
             )
@@ -186,15 +204,15 @@ def _role(
     trained: Sequence[str],
     is_stored: bool,
 ) -> Role:
-    if _matches(names, local) and _matches(names, frozen):
+    if matches(names, local) and matches(names, frozen):
         raise SettingsError(f"{names[0]!r} matches both a local and a frozen pattern. Narrow one of them.")
-    if _matches(names, local):
+    if matches(names, local):
         return Role.LOCAL
-    if _matches(names, frozen):
+    if matches(names, frozen):
         return Role.FROZEN
     if isinstance(tensor, nn.Parameter):
-        return Role.TRAINED if tensor.requires_grad or _matches(names, trained) else Role.FROZEN
-    return Role.AVERAGED if (is_stored and _can_average(tensor)) or _matches(names, trained) else Role.FROZEN
+        return Role.TRAINED if tensor.requires_grad or matches(names, trained) else Role.FROZEN
+    return Role.AVERAGED if (is_stored and _can_average(tensor)) or matches(names, trained) else Role.FROZEN
 
 
 def _can_average(buffer: Tensor) -> bool:

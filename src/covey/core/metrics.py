@@ -3,11 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from covey.core.part import Record
+
+FINE_TUNED = "_fine_tuned"
+"""What follows a metric's name if the model was fine-tuned for each client first."""
 
 
 @dataclass(slots=True)
@@ -34,6 +37,9 @@ class MetricSums:
 
 class PooledMetric(Record):
     """A metric computed from counts that add up across batches and clients, and so in constant memory."""
+
+    takes_sparse: ClassVar[bool] = False
+    """Whether `figures` also takes sparse counts, which for one small client are much faster than dense ones."""
 
     @abstractmethod
     def counts(self, output: Any, target: Any) -> Tensor:

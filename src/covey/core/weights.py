@@ -1,7 +1,7 @@
 """Reads saved weights, and loads them into a module."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from covey.core.base_model import BaseModel, base_tensors
+from covey.core.layout import check_patterns, matches
 from covey.core.tree import dense_parts
-from covey.errors import SettingsError
+from covey.errors import SettingsError, listed
 
 _COMPILED = "_orig_mod."
 EXTRA_STATE = "extra_state"
@@ -82,8 +83,12 @@ def read_weights(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def load_weights(module: nn.Module, saved: Mapping[str, Any]) -> None:
-    """`load_state_dict`, except that tied weights may have just one name, and a base model only its digest."""
+def load_weights(module: nn.Module, saved: Mapping[str, Any], reinitialize: Sequence[str] = ()) -> str:
+    """`load_state_dict`, except that tied weights may have just one name, and a base model only its digest.
+
+    Tensors that match `reinitialize` stay as they are, and saved ones that have no place are then left out too.
+    Returns a description of both.
+    """
     state, saved = module.state_dict(keep_vars=True), dict(saved)
     if base := saved.pop(f"%{BASE_MODEL}", None):
         base.require(BaseModel.of(module))
@@ -91,13 +96,30 @@ def load_weights(module: nn.Module, saved: Mapping[str, Any]) -> None:
     # `torch.compile` puts its mark into the names, and the same model may be loaded with or without it.
     names = {name.replace(_COMPILED, ""): name for name in state}
     saved = {names.get(name.replace(_COMPILED, ""), name): tensor for name, tensor in saved.items()}
+    check_patterns("reinitialize", reinitialize, list(state))
+    new = {name: value for name, value in state.items() if matches([name], reinitialize)}
+    unused = [name for name in saved if reinitialize and name not in state]
+    saved = {name: value for name, value in saved.items() if name not in (*new, *unused)}
     by_tensor = {id(state[name]): tensor for name, tensor in saved.items() if name in state}
     aliases = {name: by_tensor[id(tensor)] for name, tensor in state.items() if id(tensor) in by_tensor}
+    if tied := new.keys() & aliases:
+        raise SettingsError(f"{min(tied)!r} is tied to a tensor that is loaded. Have reinitialize match both or none.")
     others = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
+    loaded = {name: _like(state.get(name), value) for name, value in {**aliases, **saved}.items()}
     try:
-        module.load_state_dict(
-            others | {name: _like(state.get(name), value) for name, value in {**aliases, **saved}.items()}
-        )
+        module.load_state_dict(others | new | loaded)
     except RuntimeError as error:
         problems = " ".join(str(error).split("\n\t")[1:4])
-        raise SettingsError(f"The saved weights are of another model. {problems[:600]}") from None
+        advice = _advice({name: value for name, value in state.items() if name not in (*new, *others)}, loaded)
+        raise SettingsError(f"The saved weights are of another model. {problems[:600]}{advice}") from None
+    unused_ones = f", and the saved {listed('tensor', unused)} had no place" if unused else ""
+    return f"The {listed('tensor', new)} started from scratch{unused_ones}." if new else ""
+
+
+def _advice(state: Mapping[str, Tensor], loaded: Mapping[str, Any]) -> str:
+    """Says how to load the rest, if only a few layers do not fit."""
+    unfit = [name for name, tensor in state.items() if getattr(loaded.get(name), "shape", None) != tensor.shape]
+    layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in unfit))
+    if not 0 < len(layers) <= 4 or len(unfit) == len(state):
+        return ""
+    return f" To take the rest and train these from scratch, add to the setting reinitialize: {json.dumps(layers)}."

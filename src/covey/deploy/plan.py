@@ -170,6 +170,7 @@ class Plan:
         settings = {key: value for key, value in prepared.settings.items() if key not in _SPLITS} | added
         frozen = checksum([model_spec.fixed[slot.name] for slot in model_spec.layout[Role.FROZEN]])
         agreed = {key: value for key, value in settings.items() if key != "evaluation"}
+        agreed |= {"evaluation": {"fine_tune": prepared.job.fine_tune}} if prepared.job.fine_tune else {}
         terms = dict(dotted(describe(agreed))) | {"shapes": shapes(model_spec.layout), "frozen weights": frozen}
         return PreparedPlan(file, replace(prepared, settings=settings), json.loads(json.dumps(terms)), self.sites)
 

@@ -61,10 +61,11 @@ class SiteTask(JsonMessage):
     rows: list[Natural] | None = None
     """The examples to evaluate on, or None for all."""
     personalized: bool = False
+    fine_tunes: bool = False
 
     @property
     def name(self) -> str:
-        return f"{self.round}-{self.kind}"
+        return f"{self.round}-{'tuned' * self.fine_tunes}{self.kind}"
 
     @property
     def model_round(self) -> int:

@@ -73,9 +73,7 @@ def warn_of_missing_gradients(job: Job, engine: Sequential, weights: Weights, ta
                 objective.loss(objective.forward(replica.module, inputs), targets).value.backward()
     except Exception:  # it shows in round 1, with its client
         return
-    if idle := [
-        slot.name for slot in layout[Role.TRAINED] if slot.requires_grad and replica.tensors[slot].grad is None
-    ]:
+    if idle := [slot.name for slot in layout.stepped if slot.requires_grad and replica.tensors[slot].grad is None]:
         logger.warning(
             "The trained %s got no gradient from a few batches. If that is meant, list it under frozen=. Otherwise "
             "look for a detach or no_grad, or a reentrant checkpoint whose inputs need no gradient.",

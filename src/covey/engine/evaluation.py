@@ -1,28 +1,25 @@
-"""Pooled evaluation, split into shards that do not depend on the number of workers."""
+"""The settings of evaluation, and the scoring of one block of examples in a worker."""
 
-import math
-from array import array
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby
-from operator import itemgetter
+from functools import lru_cache
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import InstanceOf, field_validator
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from covey.core import Batch, ClientId, Key, PooledMetric, Record, State, Weights
+from covey.client import Custom, Gradient
+from covey.core import Batch, ClientId, ClientRule, PooledMetric, Record, State, Weights
 from covey.core.metrics import MetricSums
 from covey.core.part import Count, OneOrSeveral
+from covey.core.references import name_of
 from covey.core.tree import has_dense_rows, leaves, logits_of, map_leaves, outline
 from covey.core.types import Loss, Metric
-from covey.data import FederatedData
 from covey.data.examples import Rows
-from covey.data.sites import is_elsewhere
 from covey.engine.blame import blamed_on
 from covey.engine.deferred import Deferred, scoring
 from covey.engine.device import loss_on_device
@@ -33,9 +30,9 @@ from covey.engine.replica import Replica
 from covey.errors import SettingsError, listed
 from covey.metrics import Perplexity
 
-_SHARD_EXAMPLES, _LARGE_MODELS_SHARD_EXAMPLES = 1024, 64
-_PERCENTILES = (10, 50, 90)
-_PERSONALIZED = "personalized"
+EXAMPLES = "examples"
+"""An entry of the sums whose weight counts the examples."""
+PERSONALIZED = "personalized"
 """The metric for the fraction of examples that were evaluated with their client's local tensors."""
 
 
@@ -57,10 +54,21 @@ class Evaluation(Record):
     on: Annotated[tuple[str, ...], OneOrSeveral] | None = None
     """By default, those of validation and test that the experiment has, and its `eval_sets`."""
     per_client: bool = False
-    """Also report `<split>_<metric>_client_mean`, `_p10`, `_p50` and `_p90`, in which every client counts the same."""
+    """Also keep each client's metrics, and report `<split>_<metric>_client_mean`, `_p10`, `_p50` and `_p90`."""
     personalized: bool | None = None
     """Whether a client's examples are evaluated with the local tensors that it has trained, if it has.
     By default they are, except under privacy, which does not cover those tensors."""
+    fine_tune: InstanceOf[ClientRule] | None = None
+    """Each client is also evaluated after this rule has tuned the model on its training data, which gives
+    `<split>_<metric>_fine_tuned`. The tuned model is then discarded."""
+
+    @field_validator("fine_tune", mode="before")
+    @classmethod
+    def _trains_in_place(cls, rule: Any) -> Any:
+        rule = Custom(function=rule) if callable(rule) and not isinstance(rule, Record | type) else rule
+        if isinstance(rule, ClientRule) and (isinstance(rule, Gradient) or rule.personal or rule.client_vectors):
+            raise SettingsError(f"{name_of(rule)} needs a server, so it cannot fine-tune. Use LocalSGD or FedProx.")
+        return rule
 
     def is_due(self, round: int) -> bool:
         return round % self.every == 0 or round in self.at
@@ -90,36 +98,12 @@ class EvaluationBlock:
     """Whether no two clients may share a batch."""
     local: Mapping[ClientId, State] | None = None
     """In a personalized evaluation, the local tensors of the clients that have them."""
+    fine_tunes: bool = False
+    owner: ClientId | None = None
+    """The client whose model scores all these examples, which are not its own."""
 
     def __str__(self) -> str:
         return f"evaluating {self.split} data of {listed('client', [client for client, _ in self.spans])}"
-
-
-def shards(
-    job: Job, split: str, evaluation: Evaluation, local: Callable[[ClientId], State | None] | None
-) -> Iterator[EvaluationBlock]:
-    examples = _LARGE_MODELS_SHARD_EXAMPLES if job.model_spec.is_large else _SHARD_EXAMPLES
-    for spans in _spans(job.splits[split], evaluation, examples, job.key.fold("evaluation", split)):
-        tensors = {client: state for client, _ in spans if (state := local(client))} if local else None
-        yield EvaluationBlock(split, evaluation.batch_size, spans, evaluation.per_client or bool(local), tensors)
-
-
-def _spans(
-    data: FederatedData, evaluation: Evaluation, examples: int, key: Key
-) -> Iterator[Sequence[tuple[ClientId, Rows | range]]]:
-    """Yields each shard's clients and their rows. A federation has one shard, so that each site is asked once."""
-    ends, batch_size = data._ends, evaluation.batch_size
-    count = min(total := int(ends[-1]), evaluation.examples or total)
-    if is_elsewhere(data) and 0 < count == total:
-        yield [(client, range(data.size(client))) for client in data.client_ids if data.size(client)]
-        return
-    length = max(count, 1) if is_elsewhere(data) else batch_size * max(1, examples // batch_size)
-    chosen = np.sort(key.rng().choice(total, count, replace=False)) if count < total else None
-    for start in range(0, count, length):
-        pooled = np.arange(start, min(start + length, count)) if chosen is None else chosen[start : start + length]
-        positions, firsts = np.unique(ends.searchsorted(pooled, side="right"), return_index=True)
-        groups = zip(positions.tolist(), np.split(pooled, firsts[1:]), strict=True)
-        yield [(data.client_ids[at], rows - (ends[at] - data.sizes[at])) for at, rows in groups]
 
 
 @dataclass(slots=True)
@@ -130,27 +114,43 @@ class Scores:
     """The counts of each `PooledMetric`. Unless clients are kept apart, the shard's first has them all."""
 
 
-def _add_counts(total: dict[str, Tensor], more: Mapping[str, Tensor]) -> None:
-    """Sparse counts stay sparse, since a shard may have a thousand clients."""
+def add_counts(total: dict[str, Tensor], more: Mapping[str, Tensor]) -> None:
+    """Sparse counts stay sparse while they are few, since a shard may have a thousand clients."""
     for name, counts in more.items():
-        added = total[name] + counts.cpu() if name in total else counts.cpu()
-        total[name] = added.coalesce() if added.is_sparse else added
+        added = counts.cpu()
+        if name in total:  # torch adds sparse to dense only in that order
+            added = added + total[name] if total[name].is_sparse else total[name] + added
+        if added.is_sparse:
+            added = added.coalesce() if 8 * added._nnz() < added.numel() else added.to_dense()
+        total[name] = added
 
 
 @torch.no_grad()
 def evaluate(job: Job, replica: Replica, objective: Objective, weights: Weights, shard: EvaluationBlock) -> Scores:
-    replica.reset(weights)
-    replica.module.eval()
-    replica.invalidate_frozen()
-    scores = Scores()
+    try:
+        return _scores(job, replica, objective, weights, shard)
+    finally:
+        replica.invalidate_frozen()
+
+
+def _scores(job: Job, replica: Replica, objective: Objective, weights: Weights, shard: EvaluationBlock) -> Scores:
+    scores, local = Scores(), shard.local or {}
+
+    @lru_cache(1)
+    def load(client: ClientId | None) -> None:
+        replica.reset(weights)
+        replica.personalize({} if client is None else local[client])
+        replica.module.eval()
 
     @scoring(all(map(_takes_deferred_logits, job.metrics.values())))
     def score(client: ClientId, batch: Batch, examples: int) -> None:
         """Adds one batch to `scores`, or nothing if any step raises."""
         (inputs, targets), sums, counts = batch, MetricSums(), {}
+        owner = client if shard.owner is None else shard.owner
+        load(owner if owner in local else None)
+        sums.add(EXAMPLES, examples, examples)
         if shard.local is not None:
-            replica.set_local(shard.local.get(client))
-            sums.add(_PERSONALIZED, examples * (client in shard.local), examples)
+            sums.add(PERSONALIZED, examples * (owner in local), examples)
         with replica.generators.following(key := job.key.fold("evaluation", client)):
             output = objective.forward(replica.module, inputs)
         with objective.generators.following(key.fold("loss")):
@@ -161,8 +161,8 @@ def evaluate(job: Job, replica: Replica, objective: Objective, weights: Weights,
             else:
                 values = metric_values(name, metric, output, targets)
                 sums.add(name, values.sum().item(), values.numel())
-        scores.sums.setdefault(client, MetricSums()).merge(sums)
-        _add_counts(scores.counts.setdefault(client if shard.by_client else shard.spans[0][0], {}), counts)
+        scores.sums.setdefault(owner, MetricSums()).merge(sums)
+        add_counts(scores.counts.setdefault(owner if shard.by_client else shard.spans[0][0], {}), counts)
 
     mixes_rows = any(isinstance(layer, _BatchNorm) and layer.running_mean is None for layer in replica.module.modules())
     max_rows = 0 if shard.by_client or mixes_rows or not job.conventions.has_dense_rows else shard.batch_size
@@ -229,35 +229,3 @@ def metric_values(name: str, metric: Metric, output: Any, targets: Any) -> Tenso
             f"{outline(output)} and the targets are {outline(targets)}. Give them one shape, as with output.squeeze(1)."
         )
     return values
-
-
-def summarize(split: str, results: Iterable[Scores], metrics: Mapping[str, Any], per_client: bool) -> dict[str, float]:
-    """Returns the split's metrics from its shards' results. They come in order, so a client's pieces are adjacent."""
-    pooled, pooled_counts = MetricSums(), dict[str, Tensor]()
-    client_means: dict[str, array[float]] = defaultdict(lambda: array("d"))
-
-    def values(sums: MetricSums, counts: Mapping[str, Tensor]) -> dict[str, float]:
-        pairs = (pair for name in counts for pair in metrics[name].figures(counts[name].to_dense()).items())
-        return sums.means() | dict(pairs)
-
-    pieces = ((client, sums, shard.counts.get(client, {})) for shard in results for client, sums in shard.sums.items())
-    for _, client_pieces in groupby(pieces, itemgetter(0)):
-        client_sums, client_counts = MetricSums(), dict[str, Tensor]()
-        for _, sums, counts in client_pieces:
-            client_sums.merge(sums)
-            _add_counts(client_counts, counts)
-        pooled.merge(client_sums)
-        for name, added in client_counts.items():
-            pooled_counts[name] = pooled_counts[name].add_(added) if name in pooled_counts else added.to_dense().clone()
-        for name, value in values(client_sums, client_counts).items() if per_client else ():
-            if name in client_sums.totals or not math.isnan(
-                value
-            ):  # AUROC, say, is undefined for a client of one class
-                client_means[name].append(value)
-    summary: dict[str, Any] = values(pooled, pooled_counts)
-    client_means.pop(_PERSONALIZED, None)
-    for name, means in client_means.items():
-        summary[f"{name}_client_mean"] = np.mean(means)
-        summary |= {f"{name}_client_p{percent}": np.percentile(means, percent) for percent in _PERCENTILES}
-    renamed = {"loss": "pooled_loss"} if split == "train" else {}  # `train_loss` is the loss during local training
-    return {f"{split}_{renamed.get(name, name)}": float(value) for name, value in summary.items()}

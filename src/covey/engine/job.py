@@ -1,14 +1,14 @@
 """What a worker needs to know about an experiment, which is sent once, and each client's task in a round."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 from typing import Literal
 
 import torch
 
-from covey.core import Attack, ClientRule, Key, PoisonContext, PooledMetric, Privacy, Schedule
+from covey.core import Attack, ClientRule, Key, PoisonContext, PooledMetric, Privacy, Role, Schedule
 from covey.core.aggregation import ClientHalf
 from covey.core.channel import Channel
 from covey.core.stopwatch import staged
@@ -23,6 +23,7 @@ from covey.engine.objective import Conventions, Objective
 
 Needs = Literal["mean", "norms", "rows"]
 """What is asked of a block's updates: their mean, their norms and then a mean, or each by itself."""
+Purpose = Literal["personal models", "fine-tuning"]
 
 
 @dataclass(slots=True)
@@ -98,6 +99,23 @@ class Job:
     """The model's number of outputs, if it is a classifier."""
     weighting: Weighting = "examples"
     privacy: Privacy | None = None
+    fine_tune: ClientRule | None = None
+
+    @property
+    def has_personal_models(self) -> bool:
+        """Whether clients keep tensors of the model from round to round."""
+        return bool(self.model_spec.layout[Role.LOCAL] or self.rule.personal)
+
+    @cached_property
+    def personal_jobs(self) -> dict[Purpose, "Job"]:
+        """The further training of clients' own models, from which nothing is sent."""
+        jobs: dict[Purpose, Job] = {}
+        if rule := self.rule.personal:
+            jobs["personal models"] = replace(self, rule=rule, merge=False)
+        if rule := self.fine_tune:
+            data, key = self.splits["train"], self.key.fold("fine-tune")
+            jobs["fine-tuning"] = replace(self, rule=rule, merge=False, population=data, key=key, attack=None)
+        return jobs
 
     @property
     def needs(self) -> Needs:

@@ -102,17 +102,19 @@ class ModelSpec:
         for slot in self.layout.slots:
             if slot.name in large:
                 slot.of(module).data = large[slot.name]
-            elif slot.role in (Role.FROZEN, Role.LOCAL):
-                values = local if local and slot.role is Role.LOCAL else self.fixed
-                slot.resized(slot.of(module)).copy_(values[slot.name])
-            elif slot.is_parameter and slot.of(module).shape != slot.shape:  # it is hollow
+                continue
+            if slot.is_parameter and slot.of(module).shape != slot.shape:  # it is hollow
                 slot.of(module).data = torch.zeros(slot.shape, dtype=slot.dtype)
-            else:
-                slot.resized(slot.of(module))
+            tensor = slot.resized(slot.of(module))
+            if slot.role in (Role.FROZEN, Role.LOCAL):
+                tensor.copy_(self.fixed[slot.name])
         for slot in self.layout[Role.FROZEN]:
             slot.of(module).requires_grad_(False)
         if weights is not None:
             self.layout.write(module, weights)
+        for slot in self.layout.slots:
+            if local and slot.name in local:
+                slot.of(module).copy_(local[slot.name])
         return module
 
 

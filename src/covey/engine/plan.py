@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from covey.core.randomness import forked_globals
 from covey.core.tree import total_bytes
 from covey.engine.device import computing_on
 from covey.engine.discovery import warn_of_missing_gradients
-from covey.engine.job import ClientTask, Job
+from covey.engine.job import ClientTask, Job, Purpose
 from covey.engine.replica import Replica
 from covey.engine.resident.probe import ResidentPlan, plan_resident
 from covey.engine.savings import Savings, find_savings, with_frozen_layers
@@ -55,6 +55,8 @@ class EnginePlan:
     """The blocks of a cohort of the expected size. A smaller one gets as many, so that no worker idles."""
     savings: Savings = Savings()  # noqa: RUF009 (it is frozen)
     resident: ResidentPlan | None = None
+    personal_probes: Mapping[Purpose, ProbeResult] = field(default_factory=dict)
+    """For each of the job's `personal_jobs` that is stacked too."""
 
     @property
     def name(self) -> EngineName:
@@ -95,7 +97,11 @@ def plan_engine(
             stack = block or math.ceil(cohort / 4)
             stacked = _plan_stacking(job, layouts, weights, pair, stack, engine == "stacked", on_cpu)
             plan = stacked if stacked.probe_result else replace(plan, reason=stacked.reason)
-        if not plan.probe_result:
+        if plan.probe_result:
+            plan = _with_personal_probes(
+                plan, job, channels_last if channels_last and plan.channels_last else plain, weights
+            )
+        else:
             savings = with_frozen_layers(savings, channels_last or plain, weights, pair[0]) if on_cpu else savings
             with suppress(Exception):  # a training function may call the model differently
                 plan = replace(plan, example_bytes=activation_bytes(plain, weights, pair[0]))
@@ -130,7 +136,7 @@ def _plan_stacking(
 ) -> EnginePlan:
     """Returns a plan for stacking in the first layout that passes the probe, or a sequential one that says why not."""
     if not forced and on_cpu and job.rule.schedule.steps != 1:
-        factorable = {slot.name: 0 for slot in job.model_spec.layout[Role.TRAINED] if len(slot.shape) <= 2}
+        factorable = {slot.name: 0 for slot in job.model_spec.layout.stepped if len(slot.shape) <= 2}
         is_faster, reason = _is_faster(job, stack, factorable)
         if not is_faster:  # even at best, so skip the probe, which takes seconds for a large model
             return EnginePlan(1, reason)
@@ -168,6 +174,18 @@ def _plan_stacking(
     return EnginePlan(1, reason, result, layout.replica.channels_last, result.example_bytes)
 
 
+def _with_personal_probes(plan: EnginePlan, job: Job, engine: Sequential, weights: Weights) -> EnginePlan:
+    """Probes the training of personal models too, since it has a rule of its own."""
+    probes, reason = dict[Purpose, ProbeResult](), plan.reason
+    for purpose, personal in job.personal_jobs.items():
+        reference = replace(engine, rule=personal.rule.in_round(1), is_personal=True)
+        try:
+            probes[purpose] = probe(reference, weights, probe_pair(personal, engine.objective), personal)
+        except Unstackable as obstacle:
+            reason += f"; no stack serves the {purpose}, as {obstacle}"
+    return replace(plan, personal_probes=probes, reason=reason)
+
+
 def _default_block(job: Job, weights: Weights, cohort: int, probed: ProbeResult | None) -> int:
     """Returns a block size that gives at least four blocks if the cohort allows, so that workers can share them."""
     block = min(25, max(2, math.ceil(cohort / 4))) if probed else min(4, max(1, cohort // 8))
@@ -176,7 +194,8 @@ def _default_block(job: Job, weights: Weights, cohort: int, probed: ProbeResult 
     if probed and probed.one_pass:  # a block costs several passes over the model, however few rows it has
         block = max(block, min(math.ceil(cohort / 2), _MIN_ROWS // _median_batch(job)))
     has_rows = job.needs == "rows" or job.rule.client_vectors
-    return min(block, max(1, _BLOCK_BYTES // total_bytes(weights))) if has_rows else block
+    client_bytes = total_bytes(weights) * bool(has_rows) + 4 * job.model_spec.layout.size(Role.LOCAL)
+    return min(block, max(1, _BLOCK_BYTES // client_bytes)) if client_bytes else block
 
 
 def _median_batch(job: Job) -> int:
@@ -193,11 +212,11 @@ def _is_faster(
     outgrown = 1 if stack <= _SMALL_STACK else 2 if sgd and sgd.moves_without_gradient else math.inf
     factored = sum(
         slot.size
-        for slot in layout[Role.TRAINED]
+        for slot in layout.stepped
         if slot.name in rows_per_example
         and rows_per_example[slot.name] * examples * sum(slot.shape) <= outgrown * slot.size
     )
-    copied = layout.size(Role.TRAINED) - factored
+    copied = sum(slot.size for slot in layout.stepped) - factored
     if copied > _MAX_COPIED_VALUES + factored:
         return False, f"stacking would be slower, with {copied:,} values per client that cannot stay factored"
     if example_bytes * _median_batch(job) // 4 > _MAX_ACTIVATIONS + _ACTIVATIONS_PER_CALL * calls + factored // 2:

@@ -37,8 +37,7 @@ class Replica:
         if channels_last:
             speed_up(self.module)
         self.tensors = {slot: slot.of(self.module) for slot in self.layout.slots}
-        self._trainable = [*self.layout[Role.TRAINED], *(s for s in self.layout[Role.LOCAL] if s.requires_grad)]
-        self.parameters = [self.tensors[slot] for slot in self._trainable]
+        self.parameters = [self.tensors[slot] for slot in self.layout.stepped]
         self.generators = PrivateGenerators(self.module)
         self._prepare_batch_norms()
         if autocast:
@@ -49,13 +48,14 @@ class Replica:
     @torch.no_grad()
     def reset(self, weights: Weights, local: State | None = None) -> None:
         self.attributes.restore()
-        for slot, parameter in zip(self._trainable, self.parameters, strict=True):
+        for slot, parameter in zip(self.layout.stepped, self.parameters, strict=True):
             parameter.grad, parameter.requires_grad = None, slot.requires_grad
         for slot in self.layout[Role.AVERAGED]:
             slot.resized(self.tensors[slot])
         for role, vector in zip((Role.TRAINED, Role.AVERAGED), weights, strict=True):
             self.layout.assign(role, (self.tensors[slot] for slot in self.layout[role]), vector)
-        self.set_local(local)
+        for slot in self.layout[Role.LOCAL]:
+            self.tensors[slot].copy_((local or self._fixed)[slot.name])
         for slot in self.layout[Role.FROZEN]:
             tensor = self.tensors[slot]
             # A frozen backbone is too large to copy for each client, so it is restored only if it was touched.
@@ -65,9 +65,11 @@ class Replica:
                 self._versions[slot] = tensor._version
 
     @torch.no_grad()
-    def set_local(self, local: State | None) -> None:
-        for slot in self.layout[Role.LOCAL]:
-            self.tensors[slot].copy_((local or self._fixed)[slot.name])
+    def personalize(self, tensors: State) -> None:
+        """Writes a client's own tensors over the shared ones, whatever their role, until the next `reset`."""
+        for slot, tensor in self.tensors.items():
+            if slot.name in tensors:
+                tensor.copy_(tensors[slot.name])
 
     def invalidate_frozen(self) -> None:
         """Makes the next `reset` restore every frozen tensor. User code can change one unnoticed, through `.data`."""
@@ -107,8 +109,14 @@ class Replica:
     def flatten(self, role: Role, tensors: Iterable[Tensor | None]) -> Tensor:
         return self.layout.flatten(role, tensors, self.device)
 
-    def local_state(self) -> State:
-        tensors = {slot.name: self.current(slot) for slot in self.layout[Role.LOCAL]}
+    def joined(self, tensors: Iterable[Tensor | None]) -> Tensor:
+        """Joins a tensor for each of `parameters` into one vector, for a trial to compare. None stands for zeros."""
+        pairs = zip(tensors, self.parameters, strict=True)
+        dense = (torch.zeros_like(parameter) if tensor is None else tensor.to_dense() for tensor, parameter in pairs)
+        return torch.cat([as_real(tensor.detach()).flatten().to(self.layout.dtype(Role.TRAINED)) for tensor in dense])
+
+    def copy_of(self, slots: Iterable[Slot]) -> State:
+        tensors = {slot.name: self.current(slot) for slot in slots}
         return {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
 
     @contextmanager

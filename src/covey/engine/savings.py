@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from covey.core import ClientRule, Role, Weights
+from covey.core import ClientRule, Weights
 from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
 from covey.engine.deferred import Deferred
@@ -117,5 +117,5 @@ class _Trials:
                 )
             objective.loss(objective.forward(replica.module, inputs), targets).value.backward()
         spared = {layer for layer, y in outputs.items() if isinstance(y, Deferred) and not y.origin.is_computed}
-        gradients = replica.flatten(Role.TRAINED, (replica.tensors[slot].grad for slot in replica.layout[Role.TRAINED]))
+        gradients = replica.joined(parameter.grad for parameter in replica.parameters)
         return gradients, tuple(name for name in savings.deferred if layers[name] in spared)

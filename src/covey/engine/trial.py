@@ -1,5 +1,6 @@
 """Picks two clients, on which the fast paths are tested before round 1."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from covey.core import DELTA, ClientId, Schedule, Weights
 from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
 from covey.core.tree import cloned, leaves, map_leaves
+from covey.core.update import fault
 from covey.data import FederatedData
 from covey.engine.blame import blamed_on
 from covey.engine.job import ClientTask, Job
@@ -95,6 +97,18 @@ def activation_bytes(engine: Sequential, weights: Weights, task: ClientTask) -> 
     return sum(saved.values()) // task.lengths[0]
 
 
+def trained_change(engine: Sequential, task: ClientTask, weights: Weights) -> Tensor:
+    """Trains a client from the shared model. Returns how far each parameter moved, or NaN if it would be rejected."""
+    replica = engine.replica
+    replica.reset(weights)
+    before = replica.joined(replica.parameters)
+    if fault(update := engine.train(task, weights)[0]):
+        return torch.full_like(before, math.nan)
+    change = before - replica.joined(replica.parameters)
+    sent = update.tensors.get(DELTA, change[:0])  # a rule may send a gradient, and take no step
+    return torch.cat([sent, change[len(sent) :]])
+
+
 def with_channels_last(job: Job, plain: Sequential, weights: Weights, task: ClientTask) -> Sequential | None:
     """Returns a channels-last engine if it matches `plain`. It convolves faster, but breaks some calls of `view`."""
     has_convolutions = any(isinstance(layer, nn.Conv2d) for layer in plain.replica.module.modules())
@@ -108,7 +122,7 @@ def with_channels_last(job: Job, plain: Sequential, weights: Weights, task: Clie
     def results(engine: Sequential) -> list[Tensor]:
         task.key.fold("globals").seed_globals()
         before = torch.get_rng_state()
-        delta = engine.train(task, weights)[0].tensors[DELTA]
+        delta = trained_change(engine, task, weights)
         is_comparable = torch.get_rng_state().equal(before)  # dropout's masks follow the layout
         if job.privacy and not is_comparable:
             raise ValueError("one client's data would decide the layout, and so every other client's masks")

@@ -1,7 +1,7 @@
 """The worker, which trains or evaluates one block of clients at a time and keeps no state between blocks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -17,14 +17,19 @@ from covey.engine.data_fingerprint import DataFingerprint
 from covey.engine.device import computing_on
 from covey.engine.evaluation import EvaluationBlock, evaluate
 from covey.engine.job import Job
+from covey.engine.personal import PersonalResult, PersonalTraining
 from covey.engine.plan import EnginePlan
 from covey.engine.replica import Replica
 from covey.engine.resident.engine import Resident
 from covey.engine.sequential import Sequential
+from covey.engine.sharding import has_examples
 from covey.engine.stacked.engine import Stacked
 from covey.engine.tables import Span, WithoutZeroRows, table_spans
 from covey.engine.upload import Upload
 from covey.errors import listed
+
+_PERSONAL_STATES = {"local": "local", "rule": "personal_rule"}
+"""The names under which a client stores what the training of its personal model keeps."""
 
 
 class Broadcast(NamedTuple):
@@ -93,6 +98,10 @@ class Worker:
             plan.savings.apply_for_good(self._replica)
             reference = Sequential(self._replica, self._objective, job.rule.in_round(1))
             self._resident = plan.resident and Resident(job, plan.resident, plan.block, reference)
+            self._personal = {
+                purpose: PersonalTraining(purpose, job, plan, self._replica, self._objective)
+                for purpose in job.personal_jobs
+            }
         is_encoded = isinstance(job.channel, CodecChannel)
         self._tables = [] if is_encoded else table_spans(self._replica.module, job.model_spec.layout)
         self._skips_errors = skips_errors
@@ -101,6 +110,7 @@ class Worker:
         with needing_memory(task, self._device), computing_on(self._device), forked_globals(), torch.enable_grad():
             shared = to_device(shared, self._device)
             if isinstance(task, EvaluationBlock):
+                task = self._fine_tuned(task, shared.weights) if task.fine_tunes else task
                 return evaluate(self._job, self._replica, self._objective, shared.weights, task)
             stopwatch = Stopwatch()
             with stopwatch.running("training"):
@@ -111,9 +121,13 @@ class Worker:
         rule_state, aggregator_state = broadcast.parts.get("client", {}), broadcast.parts.get("aggregator", {})
         sequential = Sequential(self._replica, self._objective, rule, self._skips_errors, rule_state)
         upload = Upload(job, block.round, block.clients, weights.trained, aggregator_state)
+        personal = self._train_personal(block, weights)
+        for failure in personal.failures.values():  # so that screening counts it, as it would a failed update
+            upload.add(Updates([failure]), {})
         with stage("data"):
+            clients = {client: state for client, state in block.clients.items() if client not in personal.failures}
             objective = self._resident.host_objective if self._resident else self._objective
-            tasks = job.client_tasks(block.clients, block.round, objective, block.schedule)
+            tasks = job.client_tasks(clients, block.round, objective, block.schedule)
         if self._resident:
             result.unstacked, result.uncaptured = self._resident.train(sequential, tasks, weights, upload.add)
         elif plan.probe_result:
@@ -124,4 +138,24 @@ class Worker:
                 update, state = sequential.train(task, weights)
                 upload.add(Updates([update]), {task.client: state})
         result.updates, result.states = upload.finish(), upload.new_states
+        result.unstacked |= personal.unstacked
+        for client in filter(clients.__contains__, personal.states):
+            renamed = {_PERSONAL_STATES[name]: state for name, state in personal.states[client].items()}
+            result.states[client] = result.states.get(client, {}) | renamed
         return result
+
+    def _train_personal(self, block: Block, weights: Weights) -> PersonalResult:
+        if not (training := self._personal.get("personal models")):
+            return PersonalResult()
+        states = {
+            client: {name: state[stored] for name, stored in _PERSONAL_STATES.items() if state and stored in state}
+            for client, state in block.clients.items()
+        }
+        return training.train(states, block.round, weights, skips_errors=self._skips_errors)
+
+    def _fine_tuned(self, block: EvaluationBlock, weights: Weights) -> EvaluationBlock:
+        """Returns the block with its clients' fine-tuned models. They depend on the weights, and not on the round."""
+        local, train = block.local or {}, self._job.splits["train"]
+        states = {client: {"local": local.get(client, {})} for client, _ in block.spans if has_examples(train, client)}
+        tuned = self._personal["fine-tuning"].train(states, 1, weights).states
+        return replace(block, local={**local, **{client: state["local"] for client, state in tuned.items()}})

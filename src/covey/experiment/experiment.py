@@ -14,7 +14,7 @@ from covey import client as client_rules
 from covey.core import Attack, ClientRule, Compressor, Key, PooledMetric, Privacy
 from covey.core.aggregation import Aggregator
 from covey.core.server import Sampler, ServerOptimizer
-from covey.core.types import ClientId, Loss, Metric, State
+from covey.core.types import ClientId, Loss, Metric
 from covey.data import FederatedData
 from covey.engine.evaluation import Evaluation
 from covey.engine.plan import EngineName, EnginePlan
@@ -76,13 +76,15 @@ class Experiment(ExperimentSettings):
             compressor: Compressor | None = ...,
             attack: Attack | None = ...,
             privacy: Privacy | None = ...,
-            metrics: Mapping[str, Metric | PooledMetric] | Sequence[Metric | PooledMetric] = ...,
+            metrics: Mapping[str, Metric | PooledMetric | str] | Sequence[Metric | PooledMetric | str] = ...,
             evaluation: Evaluation = ...,
             weights: Saved | None = ...,
             local: Sequence[str] = ...,
             frozen: Sequence[str] = ...,
             trained: Sequence[str] = ...,
+            reinitialize: Sequence[str] = ...,
             pooled: int | None = ...,
+            alone: bool = ...,
             seed: int = ...,
         ) -> None: ...
 
@@ -134,18 +136,12 @@ class Experiment(ExperimentSettings):
         personalized = not self.privacy if self.evaluation.personalized is None else self.evaluation.personalized
         evaluation = self.evaluation.replace(on=on or self._evaluated() or "train", personalized=personalized)
         # Nothing is trained, so there is nothing for privacy to refuse.
-        trial = self._changed(
-            weights=saved, evaluation=evaluation, local=self.local or saved.lineage.local, privacy=None
-        )
+        trial = self._changed(weights=saved, evaluation=evaluation, privacy=None, reinitialize=())
         prepared, executor = prepare(trial), InProcess()
-        states = saved.states
-
-        def local(client: ClientId) -> State | None:
-            return prepared.local_tensors((states and states.get(client)) or {}).get("local")
-
+        local = saved.states.local if saved.states else None
         with limited_threads(resources.threads_per_worker or min(resources.threads or machine.cores, machine.cores)):
             executor.start(functools.partial(Worker, prepared.job, plan, device=device))
-            return prepared.evaluate(executor, Broadcast(prepared.weights, {}, 0), local if states else None)
+            return prepared.evaluate(executor, Broadcast(prepared.weights, {}, 0), local)[0]
 
     def centralized(self) -> Self:
         """Returns the baseline that trains the same model on the pooled data, with no attack, codec or privacy.
@@ -172,6 +168,29 @@ class Experiment(ExperimentSettings):
             attack=None,
             privacy=None,
             local=(),
+            alone=False,
+        )
+
+    def local_only(self) -> Self:
+        """Returns the baseline in which each client trains a model of its own, from the same initial weights.
+
+        In every round every client takes its client rule's steps, and sends nothing. Each is evaluated with its own
+        model: on its own held-out examples, or on all of a split that has none of the training clients.
+        """
+        if self.pooled:
+            raise SettingsError("A run is either centralized or local_only. Leave out one of them.")
+        if self.privacy:
+            logger.warning("Clients that train alone release nothing, so they are trained without privacy.")
+        return self._changed(
+            alone=True,
+            client=self.client.alone(),
+            server=optim.SGD(),
+            sampler=sample.All(),
+            aggregator=aggregate.Mean(),
+            compressor=None,
+            attack=None,
+            privacy=None,
+            evaluation=self.evaluation.replace(per_client=True, personalized=True, fine_tune=None),
         )
 
     def cohort(self, round: int) -> list[ClientId]:

@@ -76,6 +76,8 @@ def prepare(settings: ExperimentSettings, options: RunOptions | None = None) -> 
     start = SavedModel({}) if settings.weights is None else SavedModel.of(settings.weights)
     if settings.weights is None and isinstance(settings.model, nn.Module):
         start = replace(SavedModel.of_module(settings.model), place=None)
+    reinitialize = () if start.is_continued else settings.reinitialize
+    start = replace(start, lineage=start.lineage.without_head()) if reinitialize else start
     settings = _following(settings, start)
     refuse_private_fitting(settings)
     evaluated, has_data = settings._evaluated(), not is_elsewhere(settings.data)
@@ -90,18 +92,25 @@ def prepare(settings: ExperimentSettings, options: RunOptions | None = None) -> 
 
         def initialize(module: nn.Module) -> None:
             lineages.append(lineage_within(module))  # the user's function may hand out a run's model
-            _initialize(settings, start, module)
+            if settings.task and settings.model is None and (settings.weights is None or reinitialize):
+                settings.task.initialize(module)
+            if settings.weights is not None:
+                left = load_weights(module, start.tensors, reinitialize)
+                if left and len(lineages) == 1:
+                    logger.warning("%s All else is from the saved weights.", left)
             for slot, tensor in changed.items():
                 if slot.of(module).shape != tensor.shape:
                     slot.of(module).resize_(tensor.shape).copy_(tensor)
 
         def layout_of(module: nn.Module) -> Layout:
-            return Layout(module, settings.local, frozen, (*settings.trained, *(slot.name for slot in changed)))
+            trained = (*settings.trained, *(slot.name for slot in changed))
+            return Layout(module, settings.local, frozen, trained, alone=settings.alone)
 
         def build() -> tuple[Job, Server, Weights]:
             fits = functools.partial(refuse_oversized, options.resources) if options else lambda layout: None
             model_spec, weights = make_model_spec(model, key, inputs, initialize, layout_of, fits)
-            settings.client.check(model_spec.layout)
+            for rule in filter(None, (settings.client, settings.evaluation.fine_tune)):
+                rule.check(model_spec.layout)
             return *_job_and_server(settings, model_spec, loss, metrics), weights
 
         changed: dict[Slot, Tensor] = {}
@@ -193,6 +202,7 @@ def _job_and_server(
         attackers=attackers,
         weighting=aggregator.weighs_by,
         privacy=privacy,
+        fine_tune=settings.evaluation.fine_tune,
     )
     return job, server
 
@@ -203,7 +213,7 @@ def _recorded_settings(settings: ExperimentSettings, model: Callable[[], Any], l
     recorded["task"] = settings._task
     recorded |= {name: _summary(data) for name, data in recorded.items() if isinstance(data, FederatedData)}
     recorded["eval_sets"] = {name: _summary(data) for name, data in settings.eval_sets.items()}
-    for name in ("eval_sets", "trained"):  # a run that was stored without these has them empty
+    for name in ("eval_sets", "trained", "reinitialize", "alone"):  # a run that was stored without these has them empty
         if not recorded[name]:
             del recorded[name]
     del recorded["weights"]  # they are known by their fingerprint, so the file may move
@@ -224,13 +234,6 @@ def _with_task(settings: ExperimentSettings) -> tuple[Callable[[], Any], Loss, d
         (task.model_function, (*task.frozen, *settings.frozen)) if model is None else (model, settings.frozen)
     )
     return model, task.loss if loss is None else loss, {**task.metrics, **settings.metrics}, frozen
-
-
-def _initialize(settings: ExperimentSettings, start: SavedModel, module: nn.Module) -> None:
-    if settings.weights is not None:
-        load_weights(module, start.tensors)
-    elif settings.task and settings.model is None:
-        settings.task.initialize(module)
 
 
 def sizes_from_data(settings: ExperimentSettings) -> dict[str, Any]:

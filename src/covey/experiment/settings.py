@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from covey import aggregate, optim, sample
 from covey import client as client_rules
+from covey import metrics as known_metrics
 from covey.core import Attack, ClientRule, Compressor, Key, PooledMetric, Privacy, Record
 from covey.core.aggregation import Aggregator
 from covey.core.part import Count, Function, Natural, OneOrSeveral, promised
-from covey.core.references import loss_named, name_of, resolve
+from covey.core.references import bind, loss_named, name_of, resolve
 from covey.core.server import Sampler, ServerOptimizer
 from covey.core.types import ClientId, Metric
 from covey.data import FederatedData
@@ -24,8 +25,9 @@ from covey.data.layers import is_public
 from covey.data.sites import Sites
 from covey.data.views import Stream
 from covey.engine.evaluation import Evaluation
+from covey.engine.sharding import has_training_clients
 from covey.engine.trust import SERVER
-from covey.errors import DataError, SettingsError, listed
+from covey.errors import DataError, SettingsError, listed, suggest
 from covey.experiment.compatibility import refuse_unsound, refuse_voided_privacy
 from covey.runs.run import Run
 from covey.runs.saved import SavedModel
@@ -51,6 +53,18 @@ def _hint_at_eval_sets(split: str, clients: Mapping[Any, Any], train: FederatedD
 
 
 def _metric(given: Any) -> Metric | PooledMetric:
+    """Takes a metric, its class or its name, or a table of its `kind` and its settings."""
+    if isinstance(given, Mapping) and "kind" in given:
+        named = _metric(given["kind"])
+        options = {name: value for name, value in given.items() if name != "kind"}
+        return named.replace(**options) if isinstance(named, PooledMetric) else bind(named, options, positional=2)
+    if isinstance(given, str) and ":" not in given:
+        known = {name.lower(): getattr(known_metrics, name) for name in known_metrics.__all__}
+        if (spelt := given.lower().replace("-", "")) not in known:
+            raise SettingsError(
+                f"Covey has no metric {given!r}. {suggest(spelt, known)} Name your own as 'module:function'."
+            )
+        given = known[spelt]
     metric = resolve(given) if isinstance(given, str) else given
     metric = metric() if isinstance(metric, type) and issubclass(metric, PooledMetric) else metric
     if not (callable(metric) or isinstance(metric, PooledMetric)):
@@ -84,6 +98,8 @@ class ExperimentSettings(Record):
     weights: Path | InstanceOf[SavedModel] | dict[str, Tensor] | None = None
     """Where training starts: a run, its folder, a module, a safetensors file or a state dict. A run's model brings its
     preprocessing, held-out rows, clients' local tensors and spent privacy with it."""
+    reinitialize: Annotated[tuple[str, ...], OneOrSeveral] = ()
+    """Patterns of the tensors that are not taken from `weights`, such as a head for other classes."""
     local: Annotated[tuple[str, ...], OneOrSeveral] = ()
     """Patterns of the tensors that stay with their client."""
     frozen: Annotated[tuple[str, ...], OneOrSeveral] = ()
@@ -93,6 +109,8 @@ class ExperimentSettings(Record):
 
     pooled: Count | None = None
     """Train on this many examples of the pooled data in each round, and not on clients. `centralized` sets it."""
+    alone: bool = False
+    """Each client keeps all that it trains, and sends nothing. `local_only` sets it."""
 
     _source: dict[str, Any] | None = PrivateAttr(None)
 
@@ -215,6 +233,7 @@ class ExperimentSettings(Record):
     def _named(cls, metrics: Any) -> Any:
         if not isinstance(metrics, list | tuple):
             return metrics
+        metrics = [_metric(metric) if isinstance(metric, str | type) else metric for metric in metrics]
         named = {
             name_of(metric) if isinstance(metric, PooledMetric) else getattr(metric, "__name__", ""): metric
             for metric in metrics
@@ -247,9 +266,28 @@ class ExperimentSettings(Record):
             raise SettingsError(
                 f"privacy.public names {min(unknown)!r}. Only validation, test and eval_sets can be public."
             )
-        if "loss" in self.metrics:
-            raise SettingsError("The metric name 'loss' is taken by the experiment's loss. Choose another.")
+        if taken := self.metrics.keys() & {"loss", "examples"}:
+            raise SettingsError(
+                f"The metric name {min(taken)!r} is taken by the experiment's {min(taken)}. Choose another."
+            )
+        if self.reinitialize and self.weights is None:
+            raise SettingsError("reinitialize says what not to take from saved weights. Give weights, or leave it out.")
+        self._check_personal_models()
         return self
+
+    def _check_personal_models(self) -> None:
+        needs_server = self.compressor or self.attack or self.privacy or self.pooled or self.client.personal
+        if self.alone and (needs_server or not promised(self.aggregator, "linear") or self.client.client_vectors):
+            raise SettingsError(
+                "Clients that train alone send nothing, so there is nothing to compress, attack, protect or aggregate. "
+                "Call local_only() last, which takes such parts out."
+            )
+        has_clients = (has_training_clients(self._splits, split) for split in self._evaluated())
+        if self.evaluation.fine_tune and not isinstance(self.data, Sites) and not any(has_clients):
+            raise SettingsError(
+                "fine_tune trains on a client's training data, and no evaluated client has any. Hold out examples of "
+                "each client, with test = 0.2 in [data] or data.hold_out."
+            )
 
     def _check_named_clients(self, attack: Attack, population: FederatedData) -> None:
         for client in (*(attack.ids or ()), *attack.victims):

@@ -12,6 +12,7 @@ from covey.core.base_model import Saving
 from covey.core.weights import BASE_MODEL
 from covey.errors import SettingsError
 from covey.runs.checkpoints import Checkpoints
+from covey.runs.client_metrics import ClientMetrics
 from covey.runs.client_states import VERSION_NAME, ClientStates
 from covey.runs.files import (
     ADAPTER_FILES,
@@ -32,7 +33,7 @@ CONTINUE_ADVICE = (
     "To start from scratch, choose another folder or use --overwrite (overwrite=True)."
 )
 
-MANIFEST, METRICS, CHECKPOINTS = "experiment.json", "metrics.jsonl", "checkpoints"
+MANIFEST, METRICS, CLIENTS, CHECKPOINTS = "experiment.json", "metrics.jsonl", "clients.csv", "checkpoints"
 MODEL, BEST, ADAPTER, TENSORBOARD = "model.safetensors", "best.safetensors", "adapter", "tensorboard"
 INBOX, ROLL, AUDIT, SITES = "inbox", "sites.json", "audit.jsonl", "sites"
 
@@ -91,6 +92,16 @@ class RunFolder(ModelFolder):
         self.claim(MANIFEST)
         write_whole(self.path / MANIFEST, f"{text}\n".encode(), private=private)
 
+    def read_client_metrics(self) -> ClientMetrics:
+        if CLIENTS not in self.owned():
+            return ClientMetrics()
+        numbered = (self.read_manifest() or {}).get("clients_are_numbered", False)
+        return ClientMetrics.read(self.path / CLIENTS, numbered=numbered)
+
+    def write_client_metrics(self, metrics: ClientMetrics) -> None:
+        self.claim(CLIENTS)
+        write_whole(self.path / CLIENTS, metrics.encoded(), private=True)
+
     def check_names(self, others: Iterable[str], *, is_private: bool) -> None:
         """Raises if a user's file has a name that the run will write. A valid privacy key may be the user's."""
         secrets = [LEDGER, *([] if self.ledger.has_key else [KEY])] if is_private else []
@@ -115,7 +126,7 @@ class RunFolder(ModelFolder):
         `keeps_progress` is for the same run again, which must remember what it released and what its sites answered.
         The manifest stays until it is replaced, and the audit log for ever.
         """
-        self.delete(CHECKPOINTS, MODEL, ADAPTER, BEST, METRICS, TENSORBOARD)
+        self.delete(CHECKPOINTS, MODEL, ADAPTER, BEST, METRICS, CLIENTS, TENSORBOARD)
         if not keeps_progress:
             # The key goes first: without its ledger it would pass for unused.
             self.delete(INBOX, ROLL, *([] if keeps_key and not self.ledger.is_used else [KEY]), LEDGER)
@@ -126,6 +137,8 @@ class RunFolder(ModelFolder):
         names = {MANIFEST, METRICS, MODEL, CHECKPOINTS}
         if BASE_MODEL in read_notes(self.model) and (self.path / ADAPTER / ADAPTER_FILES[1]).exists():
             names.add(ADAPTER)
+        if b'\n  "clients_are_numbered"' in (self.path / MANIFEST).read_bytes():
+            names.add(CLIENTS)
         if "round" in read_notes(self.best):
             names.add(BEST)
         if b'\n  "noise_multiplier"' in (self.path / MANIFEST).read_bytes():

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from covey.core.metrics import FINE_TUNED
+
 WITHHELD = "The reason may reveal private data. It is in the cell's outcome.json."
 
 _RELEASED = ("round", "rounds", "epsilon", "clip")
@@ -30,7 +32,8 @@ class PrivacyScope:
         """Whether a metric may be shown. Counts, bytes and times may not, since they reveal who took part."""
         if self.public is None or metric in _RELEASED:
             return True
-        return metric.startswith(tuple(f"{split}_" for split in self.public))
+        # A fine-tuned model has seen its client's data without noise.
+        return metric.startswith(tuple(f"{split}_" for split in self.public)) and FINE_TUNED not in metric
 
     def shared(self, manifest: Mapping[str, Any]) -> Mapping[str, Any]:
         """Returns the manifest without what derives from private data: its size, description and execution plan."""

@@ -12,6 +12,7 @@ from covey.core import ClientId, Weights
 from covey.data.arguments import plain_id
 from covey.engine.model_spec import ModelSpec
 from covey.errors import DataError
+from covey.runs.client_metrics import ClientMetrics
 from covey.runs.exposure import Exposure
 from covey.runs.history import History
 from covey.runs.profile import Profile
@@ -27,6 +28,8 @@ class Run:
     metrics: dict[str, Any]
     """That round's line of the history."""
     history: History = field(repr=False)
+    client_metrics: ClientMetrics = field(repr=False)
+    """Under `Evaluation(per_client=True)`, each client's metrics at the last evaluation."""
     folder: Path | None
     profile: Profile = field(repr=False)
     """Where the time of this call's rounds has gone."""
@@ -54,7 +57,7 @@ class Run:
         return self._saved.attach(self._model_spec.build(self._weights).eval())
 
     def model_of(self, client: ClientId) -> nn.Module:
-        """That module with the newest local tensors of this client, or the initial ones if it has never trained."""
+        """This client's newest personal model. If it has never trained, that is `model`."""
         if not any(client in ids for ids in self._clients):
             some = ", ".join(map(repr, self._clients[0][:3]))
             raise DataError(f"There is no client {client!r}. The ids begin with {some}.")

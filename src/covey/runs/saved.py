@@ -49,6 +49,16 @@ class Lineage:
     def recorded(self) -> dict[str, Any]:
         return asdict(self)
 
+    def without_head(self) -> "Lineage":
+        """Returns what still holds for a model with new outputs: all but its sizes, its label and its classes."""
+        of_label = ("label", "classes", "label_above", "regression")
+        parts = {
+            part: {name: value for name, value in settings.items() if name not in of_label}
+            for part in ("preprocessing", "task")
+            if (settings := self.recipe.get(part))
+        }
+        return replace(self, recipe={**self.recipe, **parts}, sizes={})
+
     @property
     def notes(self) -> dict[str, str]:
         """The metadata for a model's file. That file is shared, so nothing here derives from the data."""

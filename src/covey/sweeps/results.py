@@ -14,8 +14,8 @@ from covey.runs.files import FORMAT_VERSION, is_coveys_json, read_manifest
 from covey.runs.folder import RunFolder
 from covey.runs.history import headline
 from covey.runs.protection import WITHHELD, PrivacyScope
+from covey.storage.csv_table import CsvTable
 from covey.storage.folders import OwnedFolder, write_whole
-from covey.sweeps.csv_table import CsvTable
 
 MANIFEST, TABLE, OUTCOME = "sweep.json", "results.csv", "outcome.json"
 

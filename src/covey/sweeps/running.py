@@ -23,8 +23,8 @@ from covey.runtime.planner import choose_devices
 from covey.runtime.pool import Pool
 from covey.runtime.processes import expect_no_pool, expect_pool
 from covey.runtime.resources import Faults, Resources
+from covey.storage.csv_table import CsvTable
 from covey.sweeps.cell import Runner
-from covey.sweeps.csv_table import CsvTable
 from covey.sweeps.grid import Cell, FromFile, FromPython, cells_of
 from covey.sweeps.results import TABLE, Results, SweepFolder
 from covey.sweeps.resuming import begin, refuse_stale

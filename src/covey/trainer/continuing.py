@@ -23,6 +23,7 @@ _SETTING_OF = {
     "optimizer": "server",
     "traffic": "compressor",
     "rule": "client",
+    "personal_rule": "client",
     "momentum": "client",
     "codec": "compressor",
 }
@@ -104,7 +105,7 @@ class Parent:
 
     def _client_state(self, state: State) -> State:
         kept = {name: state[name] for name in state if name != "local" and self._carries(name)}
-        is_unchanged = self._has_same_tensors and "local" in state
+        is_unchanged = self._has_same_tensors and "local" in state and self._carries("rule")
         return kept | ({"local": state["local"]} if is_unchanged else self._prepared.local_tensors(state))
 
     def _check_sites(self) -> None:

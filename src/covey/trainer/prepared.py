@@ -1,7 +1,7 @@
 """What is built from an experiment's settings, and the options of one run of it."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,20 +9,23 @@ from typing import Any
 
 import torch
 
-from covey.core import ClientId, Record, Role, State, Weights
+from covey.core import Record, Role, State, Weights
+from covey.core.layout import matches
 from covey.core.part import Count, NonNegative, describe
 from covey.data import FederatedData
 from covey.data.recipes import recipe_of
 from covey.engine.blame import needing_memory
-from covey.engine.evaluation import Evaluation, shards, summarize
+from covey.engine.evaluation import Evaluation
 from covey.engine.job import Job
 from covey.engine.plan import EngineName, EnginePlan, plan_engine, plan_for_device
+from covey.engine.sharding import Local, has_training_clients, shards, shards_for_each_model, summarize
 from covey.engine.worker import Broadcast
 from covey.errors import SettingsError
 from covey.models.sized import Sized
 from covey.privacy.accounting import Spent
 from covey.round.budget import PrivacyBudget
 from covey.round.server import Server
+from covey.runs.client_metrics import ClientMetrics
 from covey.runs.exposure import Exposure, exposure_of, overlaps
 from covey.runs.fingerprint import RunFingerprint
 from covey.runs.folder import CONTINUE_ADVICE
@@ -105,7 +108,8 @@ class Prepared:
                 "it. Start from scratch, or from a model that was trained on public data."
             )
         sizes = {name: getattr(model, name) for name in ("input_shape", "outputs")} if isinstance(model, Sized) else {}
-        return Lineage(recipe, sizes, self.settings["local"], earlier.spent, exposed)
+        local = ("*",) if self.is_alone or self.job.rule.personal else self.settings["local"]
+        return Lineage(recipe, sizes, local, earlier.spent, exposed)
 
     @cached_property
     def exposure(self) -> Exposure:
@@ -114,9 +118,16 @@ class Prepared:
 
     def local_tensors(self, state: State) -> State:
         """Picks, from a client's state in the saved model, the tensors that are local in this experiment too."""
-        saved, fixed = state.get("local", {}), self.job.model_spec.fixed
-        names = [slot.name for slot in self.job.model_spec.layout[Role.LOCAL]]
-        return {"local": {name: saved.get(name, fixed[name]) for name in names}} if saved.keys() & names else {}
+        saved, spec = state.get("local", {}), self.job.model_spec
+        kept = [slot.name for slot in spec.layout.kept(personal=bool(self.job.rule.personal))]
+        taken = {name: saved[name] for name in kept if name in saved and not matches([name], self.reinitialized)}
+        return (
+            {"local": {slot.name: spec.fixed[slot.name] for slot in spec.layout[Role.LOCAL]} | taken} if taken else {}
+        )
+
+    @property
+    def reinitialized(self) -> Sequence[str]:
+        return () if self.start.is_continued else self.settings.get("reinitialize", ())
 
     @property
     def cohort(self) -> int:
@@ -170,18 +181,27 @@ class Prepared:
         spent = [Spent(**stretch) for stretch in (self.start.lineage.spent if earlier is None else earlier)]
         return PrivacyBudget(self.job, rate, privacy.init(self.weights.trained), rounds, recorded, since, spent)
 
-    @property
-    def has_local(self) -> bool:
-        return bool(self.job.model_spec.layout[Role.LOCAL])
-
     def evaluate(
-        self, executor: Executor, shared: Broadcast, local: Callable[[ClientId], State | None] | None
-    ) -> dict[str, float]:
-        """Returns the metrics of all evaluated splits. `local` gives a client's local tensors."""
-        job, evaluation, metrics = self.job, self.evaluation, dict[str, float]()
+        self, executor: Executor, shared: Broadcast, local: Local | None
+    ) -> tuple[dict[str, float], ClientMetrics]:
+        """Returns the metrics of all evaluated splits, pooled and by client. `local` gives a client's local tensors."""
+        job, evaluation, metrics, clients = self.job, self.evaluation, dict[str, float](), ClientMetrics(shared.round)
         personalized = not job.privacy if evaluation.personalized is None else evaluation.personalized
-        local = local if self.has_local and personalized else None
+        local, add_client = local if personalized else None, clients.add if evaluation.per_client else None
+        is_alone = local and self.is_alone
         for split in self.evaluated:
-            results = executor.map(shared, shards(job, split, evaluation, local))
-            metrics |= summarize(split, results, job.metrics, evaluation.per_client)
-        return metrics
+            is_by_client = (is_alone or job.fine_tune) and has_training_clients(job.splits, split)
+            if local and is_alone and not is_by_client:
+                blocks = shards_for_each_model(job, split, evaluation, local)
+            else:
+                blocks = shards(job, split, evaluation, local)
+            metrics |= summarize(split, executor.map(shared, blocks), job.metrics, add_client)
+            if job.fine_tune and is_by_client:
+                results = executor.map(shared, shards(job, split, evaluation, local, fine_tunes=True))
+                metrics |= summarize(split, results, job.metrics, add_client, fine_tuned=True)
+        return metrics, clients
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is no shared model."""
+        return not self.job.model_spec.layout[Role.TRAINED]

@@ -20,7 +20,7 @@ from covey.runs.checkpoints import ServerState
 from covey.runs.client_states import ClientStates
 from covey.runs.files import encode_model
 from covey.runs.fingerprint import RunFingerprint
-from covey.runs.folder import ADAPTER, BEST, CHECKPOINTS, CONTINUE_ADVICE, METRICS, ROLL, START_OVER, RunFolder
+from covey.runs.folder import ADAPTER, BEST, CHECKPOINTS, CLIENTS, CONTINUE_ADVICE, METRICS, ROLL, START_OVER, RunFolder
 from covey.runs.history import History, HistoryWriter
 from covey.runs.ledger import KEY, LEDGER, Ledger
 from covey.runs.saved import Lineage, SavedModel
@@ -50,7 +50,7 @@ class Start:
         log.rewind(self.state.round if self.is_resumed else 0)
         if self.parent:
             self.parent.hand_over(states, log)
-        elif not self.is_resumed and prepared.start.states and prepared.has_local:
+        elif not self.is_resumed and prepared.start.states and prepared.job.has_personal_models:
             states.take_over(prepared.start.states, prepared.local_tensors, round=0)
 
 
@@ -63,7 +63,8 @@ def start_unsaved(prepared: Prepared, options: RunOptions) -> Start:
 def start_in(folder: RunFolder, prepared: Prepared, options: RunOptions) -> Start:
     """Resumes the folder's run, or begins a new one. Nothing is deleted before every check has passed."""
     is_private, saving = bool(prepared.job.privacy), prepared.job.model_spec.saving
-    folder.check_names([*options.writes, *[ADAPTER] * saving.has_adapter], is_private=is_private)
+    optional = [ADAPTER] * saving.has_adapter + [CLIENTS] * prepared.evaluation.per_client
+    folder.check_names([*options.writes, *optional], is_private=is_private)
     if recorded := None if options.overwrite else folder.resumable():
         start = _resume(folder, prepared, options, recorded)
     else:
@@ -105,7 +106,7 @@ def _begin(prepared: Prepared, options: RunOptions, interrupted: Mapping[str, An
         if not parent.changes:  # so it is that run, with its key and its count of rounds
             like, since = parent.manifest, parent.manifest.get("since", 0)
             lineage = replace(lineage, spent=tuple(like.get("lineage", {}).get("spent", ())))
-    elif prepared.job.is_elsewhere and prepared.has_local and prepared.start.lineage.local:
+    elif prepared.job.is_elsewhere and prepared.job.has_personal_models and prepared.start.lineage.local:
         raise SettingsError(
             "The saved model's local tensors cannot be handed to sites. Go on from a federation's run with "
             "--continue-from; or, to reset the local tensors, name a copy of its model file as weights."
@@ -195,6 +196,7 @@ def _details(prepared: Prepared, rounds: int, plan: EnginePlan, resources: Resou
     truncated = {
         split: counts for split, data in prepared.job.splits.items() if (counts := data.describe().get("truncated"))
     }
+    numbered = {"clients_are_numbered": isinstance(prepared.job.splits["train"].client_ids[0], int)}
     return {
         "rounds": rounds,
         "execution": {
@@ -211,6 +213,7 @@ def _details(prepared: Prepared, rounds: int, plan: EnginePlan, resources: Resou
         },
         "file": prepared.source,
         "attackers": in_order(prepared.job.attackers),
+        **(numbered if prepared.evaluation.per_client else {}),
         **({"base_model": asdict(base)} if base else {}),
         **({"truncated": truncated} if truncated else {}),
     }

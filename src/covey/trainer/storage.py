@@ -8,6 +8,7 @@ from typing import Any
 
 from covey.errors import SettingsError
 from covey.runs.checkpoints import ServerState
+from covey.runs.client_metrics import ClientMetrics
 from covey.runs.client_states import ClientStates
 from covey.runs.folder import RunFolder
 from covey.runs.history import HistoryWriter
@@ -20,7 +21,7 @@ class RunStorage:
     def __init__(self, prepared: Prepared, options: RunOptions, resources: ExitStack) -> None:
         """Locks and opens the run folder, if there is one, and finds where the run starts."""
         self.folder = None if options.out is None else RunFolder(options.out)
-        self.keeps_local = prepared.has_local and not prepared.job.is_elsewhere
+        self.keeps_local = prepared.job.has_personal_models and not prepared.job.is_elsewhere
         if self.folder:
             resources.enter_context(self.folder.locked())
             self.start, self.client_states = start_in(self.folder, prepared, options), self.folder.clients
@@ -33,6 +34,10 @@ class RunStorage:
         self.start.open(prepared, self.client_states, self._log)
         self.history, self._reserved = self._log.history, frozenset[str]()
         self.saved_round, self._model_round = self.start.state.round if self.start.is_resumed else 0, 0
+        self.client_metrics = self.folder.read_client_metrics() if self.folder else ClientMetrics()
+        if self.client_metrics.round > self.saved_round:  # the newest checkpoint was damaged
+            self.client_metrics = ClientMetrics()
+        self._saved_client_metrics = self.client_metrics.round
         self._interval, self._saved_at = options.checkpoint_seconds, time.monotonic()
 
     @property
@@ -80,4 +85,7 @@ class RunStorage:
         if result and state.round > self._model_round:
             self.folder.write_model(result.model, result._model_spec.saving, result._saved.lineage.notes)
             self._model_round = state.round
+        if self._saved_client_metrics < self.client_metrics.round <= state.round:
+            self.folder.write_client_metrics(self.client_metrics)
+            self._saved_client_metrics = self.client_metrics.round
         self._saved_at = time.monotonic()

@@ -112,7 +112,8 @@ class Trainer:
         self._health.conclude()
         metrics = self._snapshot().metrics
         losses = {"train_pooled_loss" if split == "train" else f"{split}_loss" for split in self._prepared.evaluated}
-        if metrics and losses and losses.isdisjoint(metrics):
+        lacks_clients = self._prepared.evaluation.per_client and self._storage.client_metrics.round < self._state.round
+        if metrics and losses and (losses.isdisjoint(metrics) or lacks_clients):
             metrics |= self._evaluate(self._state)
             with self._interrupts.deferred():
                 self._storage.replace_last(metrics)
@@ -233,14 +234,17 @@ class Trainer:
         prepared, name = self._prepared, f"The evaluation of round {state.round}"
         self._workers.start()
         with self._workers.stalls.watching("evaluation", name), self._profile.server.running("evaluation"):
-            broadcast, local = prepared.server.broadcast(state), self._storage.client_states.local
-            metrics = prepared.evaluate(self._workers.executor, broadcast, local)
+            local = self._storage.client_states.local if prepared.job.has_personal_models else None
+            metrics, clients = prepared.evaluate(self._workers.executor, prepared.server.broadcast(state), local)
+        if prepared.evaluation.per_client:
+            self._storage.client_metrics = clients
         untrained = [split for split in prepared.evaluated if metrics.get(f"{split}_personalized") == 0]
         if untrained and not self._has_warned_of_untrained:
             self._has_warned_of_untrained = True
             logger.warning(
-                "No client of the %s data has trained, so it is evaluated with the local tensors' initial values. For "
-                "personalised metrics give it the training clients' ids, as holding out examples does.",
+                "No client of the %s data has trained, so it is evaluated with the shared model, and any local "
+                "tensors' initial values. For personalised metrics give it the training clients' ids, as holding out "
+                "examples does.",
                 untrained[0],
             )
         return metrics
@@ -254,6 +258,7 @@ class Trainer:
             state.round,
             storage.history[-1] if storage.history else {},
             storage.history,
+            storage.client_metrics,
             folder,
             self._profile,
             prepared.job.model_spec,

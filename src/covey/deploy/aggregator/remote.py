@@ -119,6 +119,7 @@ class SiteExecutor(Executor):
                 counted=_state_round({"local": local[client]} if client in local else None),
                 rows=None if isinstance(rows, range) else rows.tolist(),
                 personalized=block.local is not None,
+                fine_tunes=block.fine_tunes,
             )
             for client, rows in block.spans
         }

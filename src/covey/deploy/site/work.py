@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 from torch import Tensor
 
-from covey.core import ClientId, Role, State, Weights
+from covey.core import ClientId, State, Weights
 from covey.core.compressor import index_type
 from covey.core.metrics import MetricSums
 from covey.core.types import Split
@@ -82,17 +82,19 @@ class TaskRunner:
         rows = range(size) if task.rows is None else np.array([row for row in task.rows if row < size], np.int64)
         if not len(rows):
             raise wire.MalformedMessage(f"it asks for {task.kind} examples that this site does not have")
+        if task.fine_tunes and not self._job.fine_tune:
+            raise wire.MalformedMessage("it asks for fine-tuning, which the plan does not have")
         # After a restart the aggregator may evaluate a round whose state has been pruned.
         state = self._state(task.counted) if task.personalized and task.counted in self._folder.rounds() else None
         local = {self._site: state["local"]} if state and "local" in state else {}
         personal = local if task.personalized else None
-        block = EvaluationBlock(split, self._batch_size, [(self._site, rows)], True, personal)
+        block = EvaluationBlock(split, self._batch_size, [(self._site, rows)], True, personal, task.fine_tunes)
         scores: Scores = self._worker(broadcast, block)
         counts = {name: counts.to_dense() for name, counts in scores.counts.get(self._site, {}).items()}
         return Result(totals=Result.totals_of(scores.sums.get(self._site, MetricSums()))), counts
 
     def _save_model(self, task: SiteTask, broadcast: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
-        local = (self._state(task.counted) or {}).get("local") if self._job.model_spec.layout[Role.LOCAL] else None
+        local = (self._state(task.counted) or {}).get("local") if self._job.has_personal_models else None
         model_spec = self._job.model_spec
         self._folder.write_model(model_spec.build(broadcast.weights, local), model_spec.saving, private=True)
         return Result(), {}

@@ -64,6 +64,8 @@ def plan_resident(job: Job, weights: Weights, device: torch.device) -> ResidentP
     """Raises `Unstackable` with the reason if the experiment cannot run on this engine."""
     reference = Sequential(Replica(job.model_spec, device), job.objective(device), job.rule.in_round(1))
     check_supported(reference)
+    if reference.kept:
+        raise Unstackable("the model has local tensors")
     if not job.conventions.has_dense_rows:
         raise Unstackable("its batches are not dense tensors with a row for each example")
     pair, data, schedule = probe_pair(job, reference.objective), job.population, job.rule.schedule

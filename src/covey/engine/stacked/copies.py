@@ -32,6 +32,9 @@ class Copies:
         """Writes one client's x - x_local."""
         torch.sub(self.start, self.values[client], out=out)
 
+    def value(self, client: int) -> Tensor:
+        return self.values[client].clone()
+
     def weighted_delta(self, shares: Tensor) -> Tensor:
         """Returns the weighted sum of all clients' x - x_local."""
         return (shares @ self._deltas()).view_as(self.start)

@@ -10,7 +10,7 @@ from covey.core.memory import is_out_of_memory
 from covey.core.stopwatch import stage
 from covey.core.update import LARGEST_SQUARE, fault, is_finite, merged
 from covey.engine.job import ClientTask, Needs
-from covey.engine.sequential import Sequential
+from covey.engine.sequential import Sequential, has_finite_parameters
 from covey.engine.stacked.calls import CallPlan
 from covey.engine.stacked.feed import lockstep_groups
 from covey.engine.stacked.obstacles import SharedDraws, Unfactorable, Unstackable
@@ -54,9 +54,8 @@ class ProbeResult:
             factors = sum(slot.shape) * self.factored.get(slot.name, math.inf) * sum(lengths)
             return factors if factors <= slot.size else 3 * slot.size
 
-        weights = (
-            0 if self.one_pass else 4 * sum(values(slot) + 4 * vectors * slot.size for slot in layout[Role.TRAINED])
-        )
+        kept = sum(4 * (vectors + (slot.role is Role.LOCAL)) * slot.size for slot in layout.stepped)
+        weights = 0 if self.one_pass else 4 * (sum(map(values, layout.stepped)) + kept)
         return max(1, int(weights + self.example_bytes * max(lengths, default=0)))
 
 
@@ -112,7 +111,10 @@ class Stacked:
     def _groups(self, tasks: Sequence[ClientTask]) -> Iterator[Sequence[ClientTask]]:
         """Yields groups of clients that fit in one stack, each sorted by most steps first."""
         for group in lockstep_groups(tasks, may_differ=self.probe_result.keeps_examples_apart):
-            layout, vectors = self.reference.replica.layout, self.reference.rule.client_vectors
+            layout, vectors = (
+                self.reference.replica.layout,
+                self.reference.rule.client_vectors + self.reference.is_personal,
+            )
             client_bytes = self.probe_result.client_bytes(layout, group[0].lengths, vectors)
             capacity = max(1, STACK_BYTES // client_bytes)
             yield from (group[start : start + capacity] for start in range(0, len(group), capacity))
@@ -127,7 +129,15 @@ class Stacked:
         else:
             factored = {slot for slot in context.replica.layout.slots if slot.name in probed.factored}
             stacked, _ = train_stack(context, weights, group, factored)
-            updates, states = concluded(context, group, stacked, merges=self.needs == "mean")
+            if self.reference.is_personal:
+                updates, states = Updates(Update((task.client,), task.weight(), {}) for task in group), States()
+            else:
+                updates, states = concluded(context, group, stacked, merges=self.needs == "mean")
+            for task, local in zip(group, stacked.local, strict=True):
+                if not has_finite_parameters(local, context.kept):
+                    raise Unstackable("the stacked result was not finite")
+                if local:
+                    states.setdefault(task.client, {})["local"] = local
         with stage("encoding"):
             if not are_finite(updates, self.needs):
                 raise Unstackable("the stacked result was not finite")
@@ -145,7 +155,9 @@ def are_finite(updates: Updates, needs: Needs) -> bool:
 def stack_context(reference: Sequential, calls: CallPlan, is_joint: bool) -> StackContext:
     sgd_settings = reference.rule.sgd_settings
     assert sgd_settings
-    return StackContext(reference.replica, reference.objective, sgd_settings, reference.broadcast, calls, is_joint)
+    return StackContext(
+        reference.replica, reference.objective, sgd_settings, reference.broadcast, calls, is_joint, kept=reference.kept
+    )
 
 
 def train_stack(

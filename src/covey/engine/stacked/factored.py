@@ -7,6 +7,8 @@ rows. SGD is linear in its gradients, also with momentum, decay, a proximal term
 
 where W is shared, and the scalars depend only on the settings. The layer's output is then one large product with W for
 all clients, and a small one with the factors for each. Once these outgrow the matrix, they are multiplied out.
+
+A client that starts from a weight V of its own has the same form, with D = W - V and drift[0] = 1.
 """
 
 import functools
@@ -32,29 +34,39 @@ class _Scalars(NamedTuple):
 
 
 @functools.lru_cache(8)
-def _scalars(sgd: SGDSettings, steps: int) -> tuple[_Scalars, _Scalars]:
+def _scalars(sgd: SGDSettings, steps: int, is_offset: bool) -> tuple[_Scalars, _Scalars]:
     """Returns the scalars of the weight and of the velocity, by running SGD on W, one gradient and D in turn."""
     start, impulse, correction = torch.diag(torch.tensor([1.0, -1.0, -1.0], dtype=torch.float64))
     weights, velocities = torch.zeros(2, steps + 1, 3, dtype=torch.float64)
-    weights[0], velocity = start, None
+    weights[0], velocity = start - correction * is_offset, None
     for step in range(1, steps + 1):
         weight = weights[step].copy_(weights[step - 1])
         if (velocity := sgd.step(weight, impulse * (step == 1), velocity, start)) is not None:
             velocities[step] = velocity
-        weight.sub_(correction, alpha=sgd.lr)
+        weight.sub_(correction, alpha=0 if is_offset else sgd.lr)
     return _Scalars(*weights.numpy().T), _Scalars(*velocities.numpy().T)
 
 
 class Factored:
     """Has the methods of `Copies`, and the layer's forward and backward pass."""
 
-    def __init__(self, start: Tensor, clients: int, steps: int, sgd: SGDSettings, corrections: Tensor | None) -> None:
+    def __init__(
+        self,
+        start: Tensor,
+        clients: int,
+        steps: int,
+        sgd: SGDSettings,
+        corrections: Tensor | None,
+        *,
+        is_offset: bool = False,
+    ) -> None:
+        """`corrections` has each client's D. If it `is_offset`, it moves the start and not each step."""
         self.start, self._sgd, self._steps, self._corrections = start, sgd, steps, corrections
+        self._is_offset = is_offset
         # Beyond this many rows, reading the factors costs more than reading and writing a matrix per client.
         self._max_rows = start.numel() // sum(start.shape)
-        self._weight, self._velocity = _scalars(
-            sgd, 2 ** min(steps, self._max_rows + 1).bit_length()
-        )  # few sizes, which stay cached
+        rounded_steps = 2 ** min(steps, self._max_rows + 1).bit_length()  # few sizes, which stay cached
+        self._weight, self._velocity = _scalars(sgd, rounded_steps, is_offset)
         self._inputs = start.new_empty(clients, 0, start.shape[1])
         self._gradients = start.new_empty(clients, 0, start.shape[0])
         self._step_of_row: list[int] = []
@@ -73,16 +85,16 @@ class Factored:
         if self._dense:
             return dots(inputs, self._dense.values[clients])
         outputs = self._product(inputs, self.start.T, self._inputs, self._gradients, clients)
-        if self._corrections is not None and (taken := self._taken[0]):
-            outputs.sub_(dots(inputs, self._corrections[clients]), alpha=self._weight.drift[taken])
+        if self._corrections is not None and (drift := self._weight.drift[self._taken[0]]):
+            outputs.sub_(dots(inputs, self._corrections[clients]), alpha=drift)
         return outputs
 
     def backward(self, gradients: Tensor, clients: slice) -> Tensor:
         if self._dense:
             return torch.bmm(gradients, self._dense.values[clients])
         outgoing = self._product(gradients, self.start, self._gradients, self._inputs, clients)
-        if self._corrections is not None and (taken := self._taken[0]):
-            outgoing.baddbmm_(gradients, self._corrections[clients], alpha=-self._weight.drift[taken])
+        if self._corrections is not None and (drift := self._weight.drift[self._taken[0]]):
+            outgoing.baddbmm_(gradients, self._corrections[clients], alpha=-drift)
         return outgoing
 
     def squared_gradient_norms(self) -> Tensor | float:
@@ -113,11 +125,13 @@ class Factored:
 
         def matrices(scalars: _Scalars) -> Tensor:
             scaled = gradients * self._tensor(scalars.response[taken - np.array(self._step_of_row)])[:, None]
-            return torch.baddbmm(self.start, scaled.mT, inputs, beta=scalars.kept[taken], alpha=-1)
+            values = torch.baddbmm(self.start, scaled.mT, inputs, beta=scalars.kept[taken], alpha=-1)
+            if self._corrections is not None:
+                values.sub_(self._corrections[:active], alpha=scalars.drift[taken])
+            return values
 
-        self._dense = Copies(self.start, matrices(self._weight), self._sgd, self._corrections)
-        if self._corrections is not None:
-            self._dense.values.sub_(self._corrections[:active], alpha=self._weight.drift[taken])
+        corrections = None if self._is_offset else self._corrections
+        self._dense = Copies(self.start, matrices(self._weight), self._sgd, corrections)
         if self._sgd.momentum:
             self._dense.velocities = matrices(self._velocity)
         self._rows[:active] = self._taken[:active] = [0] * active
@@ -133,6 +147,10 @@ class Factored:
         if self._corrections is not None:
             out.add_(self._corrections[client], alpha=self._weight.drift[taken])
         return None
+
+    def value(self, client: int) -> Tensor:
+        self.write_delta(client, delta := torch.empty_like(self.start))
+        return torch.sub(self.start, delta, out=delta)
 
     def weighted_delta(self, shares: Tensor) -> Tensor:
         """For all the factored clients together this is a single product."""

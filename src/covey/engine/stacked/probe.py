@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import BUFFERS, DELTA, Key, Layout, Role, Schedule, Slot, Update, Updates, Weights
+from covey.core import BUFFERS, DELTA, Key, Layout, Role, Schedule, Slot, State, Update, Updates, Weights
+from covey.core.layout import as_real
 from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
 from covey.core.randomness import python_draws, torch_draws
-from covey.core.tree import cloned, leaves, map_leaves, take_rows, tensors_of
+from covey.core.tree import checksum, cloned, leaves, map_leaves, take_rows, tensors_of
 from covey.core.update import fault, merged
 from covey.engine.convolutions import torch_kernels_only
 from covey.engine.deferred import nothing_deferred
@@ -38,7 +39,7 @@ from covey.engine.stacked.obstacles import NeedsAutograd, Unstackable
 from covey.engine.stacked.padding import TextPadding
 from covey.engine.stacked.shortcut import one_pass
 from covey.engine.stacked.stack import StackContext
-from covey.engine.trial import activation_bytes
+from covey.engine.trial import activation_bytes, trained_change
 
 _KEY = Key(0).fold("probe")
 
@@ -71,18 +72,20 @@ def _with_sensitive_lr(reference: Sequential, weights: Weights, task: ClientTask
     if not isinstance(rate := getattr(reference.rule, "lr", None), float):
         return reference
 
-    def trained_at(rate: float) -> tuple[Sequential, Update]:
+    def trained_at(rate: float) -> tuple[Sequential, Tensor]:
         engine = replace(reference, rule=reference.rule.model_copy(update={"lr": rate}))
-        return engine, engine.train(task, weights)[0]
+        return engine, trained_change(engine, task, weights)
 
-    rounding = 1e4 * torch.finfo(weights.trained.dtype).eps * weights.trained.norm()
-    engine, update = trained_at(rate := max(rate, 1e-6))
+    reference.replica.reset(weights)
+    parameters = reference.replica.joined(reference.replica.parameters)
+    rounding = 1e4 * torch.finfo(parameters.dtype).eps * parameters.norm()
+    engine, change = trained_at(rate := max(rate, 1e-6))
     while rate < 10:
         faster_engine, faster = trained_at(rate := 4 * rate)
-        is_curved = len(task.lengths) == 1 or (faster.delta - 4 * update.delta).norm() >= 0.05 * faster.delta.norm()
-        if fault(faster) or (is_curved and update.delta.norm() >= rounding):
+        is_curved = len(task.lengths) == 1 or (faster - 4 * change).norm() >= 0.05 * faster.norm()
+        if faster.isnan().any() or (is_curved and change.norm() >= rounding):
             break
-        engine, update = faster_engine, faster
+        engine, change = faster_engine, faster
     return engine
 
 
@@ -99,8 +102,11 @@ def _run_probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTas
     repeats = min(64, max(1, STACK_BYTES // 8 // max(example_bytes * pair[0].lengths[0], 1)))
     apart = _keeps_examples_apart(context, weights, first, second, repeats)
 
-    if job.needs == "mean" and apart and context.sgd_settings.is_plain and reference.rule.schedule.steps == 1:
-        expected = _expected(reference, weights, pair)
+    if reference.kept:  # each client then starts from tensors of its own
+        results = zip(pair, _expected(reference, weights, pair[::-1]), strict=True)
+        pair = [replace(task, state={"local": local}) for task, (_, local) in results]
+    elif job.needs == "mean" and apart and context.sgd_settings.is_plain and reference.rule.schedule.steps == 1:
+        expected = [update for update, _ in _expected(reference, weights, pair)]
         with suppress(Unstackable):  # a stack may still work, or else gives the reason
             together = one_pass(context, weights, pair)
             if together.delta.equal(one_pass(context, weights, [replace(t, key=_KEY) for t in pair]).delta):
@@ -150,12 +156,17 @@ def _tested(
     """Compares a stack with the sequential engine, and fills in the tensors that can be factored."""
     context, layout = stack_context(reference, result.calls, result.is_joint), reference.replica.layout
     has_penalty = context.sgd_settings.penalty
-    candidates = {slot for slot in layout[Role.TRAINED] if len(slot.shape) == 2 and not has_penalty}
+    candidates = {slot for slot in layout.stepped if len(slot.shape) == 2 and not has_penalty}
     factored = set(train_stack(context, weights, pair, candidates)[1])
 
     def compare(tasks: Sequence[ClientTask]) -> dict[Slot, int]:
-        expected = _expected(reference, weights, tasks)
+        expected, expected_local = zip(*_expected(reference, weights, tasks), strict=True)
         updates, rows = train_stack(context, weights, tasks, factored)
+        for task, local, sequential_local in zip(tasks, updates.local, expected_local, strict=True):
+            if task.state:
+                _compare_local(local, sequential_local, task.state["local"], torch.finfo(layout.stepped[0].dtype).eps)
+        if reference.is_personal:
+            return rows
         for stacked, sequential in zip(updates.rows(), expected, strict=True):
             _compare(layout, weights, stacked, sequential)
         if needs != "rows" and not context.sgd_settings.correction:
@@ -173,11 +184,12 @@ def _tested(
     return result
 
 
-def _expected(reference: Sequential, weights: Weights, tasks: Sequence[ClientTask]) -> list[Update]:
-    expected = [reference.train(task, weights)[0] for task in tasks]
-    if any(map(fault, expected)):
+def _expected(reference: Sequential, weights: Weights, tasks: Sequence[ClientTask]) -> list[tuple[Update, State]]:
+    """Returns each client's update, and the tensors that it keeps."""
+    results = [reference.train(task, weights) for task in tasks]
+    if any(fault(update) for update, _ in results):
         raise Unstackable("the probe's clients did not train to finite values")
-    return expected
+    return [(update, state.get("local", {})) for update, state in results]
 
 
 def _without_first_example(task: ClientTask) -> ClientTask:
@@ -192,9 +204,7 @@ def check_supported(reference: Sequential) -> None:
         raise Unstackable("the client rule is not SGD")
     if reference.replica.generators or reference.objective.generators:
         raise Unstackable("the model or the loss keeps a random generator, which all clients would share")
-    if layout[Role.LOCAL]:
-        raise Unstackable("the model has local tensors")
-    if {slot.dtype for slot in layout[Role.TRAINED]} not in ({torch.float32}, {torch.float64}):
+    if {slot.dtype for slot in layout.stepped} not in ({torch.float32}, {torch.float64}):
         raise Unstackable("the trained tensors are not all float32 or all float64")
     if not all(slot.requires_grad for slot in layout[Role.TRAINED]):
         raise Unstackable("some trained tensors change without a gradient")
@@ -232,14 +242,17 @@ def _keeps_examples_apart(context: StackContext, weights: Weights, first: Any, s
         differentiable = (output for output in outputs if output.requires_grad)
         score = sum((output * torch.randn(output.shape, generator=_KEY.generator())).sum() for output in differentiable)
         gradients = torch.autograd.grad(score, replica.parameters, allow_unused=True)  # type: ignore[arg-type]
-        return [*outputs, replica.layout.flatten(Role.TRAINED, gradients)]
+        return [*outputs, replica.joined(gradients)]
 
     try:
         _KEY.seed_globals()
-        before = torch.get_rng_state()
+        replica.reset(weights)
+        before, local = torch.get_rng_state(), checksum(replica.copy_of(context.kept))
         duplicated = run(first, first)
         is_random = not torch.get_rng_state().equal(before)
         if replica.attributes.changed() or not replica.read(Role.AVERAGED).equal(weights.buffers):
+            return False
+        if checksum(replica.copy_of(context.kept)) != local:
             return False
         # Dropout masks match only between batches of one shape, so other shapes are tested in eval mode.
         resized = partial(run, training=not is_random)
@@ -260,11 +273,24 @@ def _keeps_examples_apart(context: StackContext, weights: Weights, first: Any, s
 
 
 def _compare(layout: Layout, weights: Weights, actual: Update, expected: Update) -> None:
-    """Compares tensor by tensor, so that an error in a small one is not hidden by a large one."""
     precision = torch.finfo(weights.trained.dtype).eps
     for role, name, start in ((Role.TRAINED, DELTA, weights.trained), (Role.AVERAGED, BUFFERS, weights.buffers)):
-        noise = 100 * precision * expected.tensors[name].norm()
         pieces = (layout.split(role, vector) for vector in (actual.tensors[name], expected.tensors[name], start))
-        for slot, one, other, before in zip(layout[role], *pieces, strict=True):
-            if not (one - other).norm() <= 1e-3 * other.norm() + 4 * precision * before.norm() + noise:
-                raise Unstackable(f"in the probe, stacking gave another {slot.name!r} than training one by one")
+        _compare_tensors([slot.name for slot in layout[role]], list(zip(*pieces, strict=True)), precision)
+
+
+def _compare_local(actual: State, expected: State, start: State, precision: float) -> None:
+    triples = ([as_real(state[name]).double() for state in (actual, expected, start)] for name in start)
+    changes = [(before - one, before - other, before) for one, other, before in triples]
+    _compare_tensors(list(start), changes, precision)
+
+
+def _compare_tensors(names: Sequence[str], changes: Sequence[tuple[Tensor, ...]], precision: float) -> None:
+    """Compares tensor by tensor, so that an error in a small one is not hidden by a large one.
+
+    `changes` has each tensor's actual change, its expected change, and its value before.
+    """
+    noise = 100 * precision * math.hypot(*(expected.norm() for _, expected, _ in changes))
+    for name, (actual, expected, before) in zip(names, changes, strict=True):
+        if not (actual - expected).norm() <= 1e-3 * expected.norm() + 4 * precision * before.norm() + noise:
+            raise Unstackable(f"in the probe, stacking gave another {name!r} than training one by one")

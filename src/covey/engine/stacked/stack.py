@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -47,6 +47,8 @@ class StackContext:
     is_joint: bool = False
     """Whether the model runs on one large batch. Otherwise all of its forward pass runs under vmap."""
     text_padding: TextPadding | None = None
+    kept: tuple[Slot, ...] = ()
+    """The tensors that each client brings, and takes away again."""
 
     def state_of(self, task: ClientTask) -> State:
         return to_device(unpack_state((task.state or {}).get("rule", {})), self.replica.device)  # type: ignore[no-any-return]
@@ -77,20 +79,44 @@ class Stack:
         replica, layout, sgd, clients = self._replica, self._replica.layout, self._sgd, len(tasks)
         replica.reset(weights)
         self._start = dict(zip(layout[Role.TRAINED], layout.split(Role.TRAINED, weights.trained), strict=True))
+        corrections = dict(zip(self._start, context.corrections(tasks, weights), strict=True))
+        local = layout.stepped[len(self._start) :]
+        self._start |= zip(local, replica.copy_of(local).values(), strict=True)
         self._factored: dict[Slot, Factored] = {}
         self._copies: dict[Slot, Copies] = {}
-        for (slot, start), correction in zip(self._start.items(), context.corrections(tasks, weights), strict=True):
-            if slot in factored:
-                self._factored[slot] = Factored(start, clients, len(tasks[0].lengths), sgd, correction)
+        for slot, start in self._start.items():
+            settings = replace(sgd, proximal=0.0, correction=None) if slot.role is Role.LOCAL else sgd
+            values, longest, correction = self._brought(slot, start), len(tasks[0].lengths), corrections.get(slot)
+            if slot not in factored:
+                values = repeated(start, clients) if values is None else values
+                self._copies[slot] = Copies(start, values, settings, correction)
+            elif values is None:
+                self._factored[slot] = Factored(start, clients, longest, settings, correction)
             else:
-                self._copies[slot] = Copies(start, repeated(start, clients), sgd, correction)
-        self._buffers = {slot: repeated(replica.tensors[slot], clients) for slot in layout[Role.AVERAGED]}
+                offsets = torch.sub(start, values, out=values)
+                self._factored[slot] = Factored(start, clients, longest, settings, offsets, is_offset=True)
+        self._buffers: dict[Slot, Tensor] = {}
+        for slot in (*layout[Role.AVERAGED], *(slot for slot in layout[Role.LOCAL] if slot not in self._start)):
+            shared, values = repeated(replica.tensors[slot], clients), self._brought(slot, replica.tensors[slot])
+            if context.is_joint and values is not None and not values.equal(shared):
+                raise Unstackable("it runs on one batch for several clients, whose buffers differ")
+            self._buffers[slot] = shared if values is None else values
+        self._first_values = {
+            slot: copies.values.clone() for slot, copies in self._copies.items() if sgd.penalty and slot in context.kept
+        }
         self._loss_sums = np.zeros((2, clients))
         """Each client's total loss, and its divisor."""
         self._draws = Draws(
             [task.key.fold("globals") for task in tasks], replica.device, context.calls.draws_outside_model
         )
         self._interception = Interception(self._factored, replica, context.calls, self._draws)
+
+    def _brought(self, slot: Slot, shared: Tensor) -> Tensor | None:
+        """Returns the clients' own values of a tensor that they keep, or None if none has any yet."""
+        values = [(task.state or {}).get("local", {}).get(slot.name) for task in self._tasks]
+        if slot not in self._context.kept or all(value is None for value in values):
+            return None
+        return torch.stack([shared if value is None else value.to(shared.device) for value in values]).contiguous()
 
     @property
     def rows(self) -> dict[Slot, int]:
@@ -119,10 +145,17 @@ class Stack:
             raise SharedDraws("it draws random numbers that all its clients would share")
         if self._context.is_joint and (replica.unsent_changes(thorough=False) or self._has_changed_buffers()):
             raise Unstackable("its forward pass changes the model")
-        tensors = {slot: self._factored.get(slot) or self._copies[slot] for slot in self._start}
-        return StackedUpdates(
-            replica, self._tasks, tensors, list(self._buffers.values()), torch.from_numpy(self._loss_sums)
-        )
+        layout = replica.layout
+        tensors = {slot: self._factored.get(slot) or self._copies[slot] for slot in layout[Role.TRAINED]}
+        buffers = [self._buffers[slot] for slot in layout[Role.AVERAGED]]
+        local = [
+            {slot.name: self._value(slot, index) for slot in self._context.kept} for index in range(len(self._tasks))
+        ]
+        return StackedUpdates(replica, self._tasks, tensors, buffers, torch.from_numpy(self._loss_sums), local)
+
+    def _value(self, slot: Slot, client: int) -> Tensor:
+        trained = self._factored.get(slot) or self._copies.get(slot)
+        return trained.value(client) if trained else self._buffers[slot][client].clone()
 
     def _has_changed_buffers(self) -> bool:
         return not all(self._replica.current(slot).equal(stacked[0]) for slot, stacked in self._buffers.items())
@@ -138,7 +171,9 @@ class Stack:
         finally:
             if self._interception.error:
                 raise self._interception.error
-        penalty = torch.vmap(self._penalty)(leaves).sum() if sgd.penalty else None
+        penalty = None
+        if sgd.penalty:
+            penalty = torch.vmap(self._penalty)(leaves, take_rows(self._first_values, slice(active))).sum()
         gradients = losses.gradients([*leaves.values(), self._interception.anchor], penalty=penalty)
         self._loss_sums[:, :active] += losses.sums
         for copies, gradient in zip(self._copies.values(), gradients, strict=False):
@@ -208,9 +243,12 @@ class Stack:
         with self._replica.substituted(joint.placeholders), joint:
             return self._context.objective.forward(self._replica.module, inputs), joint.suspects
 
-    def _penalty(self, copies: dict[Slot, Tensor]) -> Tensor:
+    def _penalty(self, copies: dict[Slot, Tensor], first_values: dict[Slot, Tensor]) -> Tensor:
         """Computes one client's penalty, inside vmap."""
         assert self._sgd.penalty
         parameters = {slot: tensor for slot, tensor in self._replica.tensors.items() if slot.is_parameter}
-        now, start = ({slot.name: t for slot, t in (parameters | trained).items()} for trained in (copies, self._start))
+        now, start = (
+            {slot.name: t for slot, t in (parameters | trained).items()}
+            for trained in (copies, self._start | first_values)
+        )
         return self._sgd.penalty(now, start)

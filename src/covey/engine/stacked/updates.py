@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import BUFFERS, DELTA, Role, Slot, Update, Updates
+from covey.core import BUFFERS, DELTA, Role, Slot, State, Update, Updates
 from covey.core.layout import as_real
 from covey.core.metrics import MetricSums
 from covey.engine.job import ClientTask
@@ -25,7 +25,10 @@ class StackedUpdates(Updates):
         tensors: Mapping[Slot, Factored | Copies],
         buffers: Sequence[Tensor],
         loss_sums: Tensor,
+        local: Sequence[State] = (),
     ) -> None:
+        self.local = local
+        """The tensors that each client keeps."""
         self._replica, self._tasks, self._tensors, self._buffers = replica, tasks, tensors, buffers
         self._loss_sums = loss_sums
         self._factors: Sequence[float] = [1.0] * len(tasks)
