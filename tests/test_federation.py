@@ -87,7 +87,7 @@ def test_three_sites_give_the_simulations_bits(method, device, federation):
     same_figures(trial.history, history)
     at_site = safetensors.torch.load_file(trial.folder / "site-0/model.safetensors")
     own = [name for name, tensor in safetensors.torch.load(model).items() if not tensor.equal(at_site[name])]
-    assert own == ["4.bias"] * (method == "stateful")
+    assert len(own) > 1 if method in ("ditto", "alone") else own == ["4.bias"] * (method == "stateful")
     assert not (trial.folder / "run/inbox").exists()
 
 

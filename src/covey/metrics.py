@@ -74,12 +74,12 @@ class _Ranking(PooledMetric):
     takes_sparse: ClassVar[bool] = True
     name: ClassVar[str]
     bins: Count | None = None
-    """For each class. By default 2^18 shared among the classes, and at least 1,024."""
+    """For each class. By default 2^21 shared among the classes, and at least 1,024."""
 
     def counts(self, output: Any, target: Any) -> Tensor:
         """Returns sparse counts by class, bin and truth, with the highest scores first."""
         scores, is_positive, is_counted = self._one_against_rest(logits_of(output), target)
-        bins = self.bins or max(2**10, 2**18 // scores.shape[1])
+        bins = self.bins or max(2**10, 2**21 // scores.shape[1])
         # asinh keeps small logits finely apart, and still has room for large ones.
         places = (0.5 - scores.nan_to_num(-torch.inf).asinh() / 20) * bins
         classes = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)

@@ -171,7 +171,7 @@ def sweep(
     ray: Ray = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Run or resume a grid of experiments."""
+    """Run or resume named variants of an experiment, or a grid of its settings."""
     start_early(file, overrides(context))
     results = covey.sweep(file, out, overrides=overrides(context), overwrite=overwrite)
     print(f"{results}\n\nEvery run is in {results.folder / 'results.csv'}. `covey report` draws them.")
@@ -186,7 +186,9 @@ def report(
         Path | None, typer.Option(metavar="PAGE", help="By default report.html in the first folder.")
     ] = None,
     metric: Annotated[str | None, typer.Option(metavar="NAME", help="The one to compare by.")] = None,
-    figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Also save each figure as PNG and PDF.")] = None,
+    figures: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also save figures as PNG and PDF, and tables as CSV and LaTeX.")
+    ] = None,
     unprotected: Annotated[
         bool, typer.Option("--unprotected", help="Also show what a private run's epsilon does not cover.")
     ] = False,

@@ -23,11 +23,21 @@ class MLP(_Sequential):
     """Dense layers with ReLU between them, on flattened inputs. `hidden=[]` is a linear model.
 
     The default is the "2NN" of McMahan et al., Communication-Efficient Learning of Deep Networks from Decentralized
-    Data, 2017.
+    Data, 2017. The last layer of the default is named "5".
     """
 
     kind: ClassVar[str] = "mlp"
     hidden: tuple[Count, ...] = (200, 200)
+    batch_norm: bool = False
+    """Adds the layers "norm1", "norm2" and so on before the ReLUs. The other layers keep their names."""
+
+    def _module(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        module = nn.Sequential()
+        for index, layer in enumerate(self._layers(shape, outputs)):
+            if self.batch_norm and isinstance(layer, nn.ReLU):
+                module.add_module(f"norm{index // 2}", nn.BatchNorm1d(self.hidden[index // 2 - 1]))
+            module.add_module(str(index), layer)
+        return module
 
     def _layers(self, shape: tuple[int, ...], outputs: int) -> list[nn.Module]:
         layers: list[nn.Module] = [nn.Flatten()]

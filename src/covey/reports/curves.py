@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.reports.panel import Panel, wording
+from covey.reports.panel import COLOURS, Panel, legend_below, wording
 from covey.reports.traces import Series, Study, Trace
 from covey.runs.history import evaluated_prefixes
 
@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 Line = tuple[NDArray[Any], NDArray[Any], NDArray[Any], NDArray[Any]]
 """x, y, and the band's lower and upper edge."""
 
-# Okabe and Ito's colours, which stay apart for the colour-blind. The dashes do so in grey print.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_DASHES = ("-", "--", "-.", ":")
+_DASHES = ("-", "--", "-.", ":")  # which keep lines apart in grey print
 _MOST_POINTS, _MOST_LINES, _MOST_METRICS = 400, 7, 6
 
 
@@ -33,6 +31,7 @@ def learning(study: Study, metric: str) -> Iterator[Panel]:
 
 def traffic(study: Study, metric: str) -> Iterator[Panel]:
     first_rounds = [trace.series["bytes_up"][1][0] for trace in study.traces if "bytes_up" in trace.series]
+    first_rounds = [sent for sent in first_rounds if sent]  # a client that trains alone sends nothing
     sizes_differ = max(first_rounds, default=0) > 1.5 * min(first_rounds, default=0)
     if sizes_differ or any(trace.settings.get("compressor") for trace in study.traces):
         totals = {"uploaded": ["bytes_up"], "uploaded and downloaded": ["bytes_up", "bytes_down"]}
@@ -115,7 +114,8 @@ def _against_bytes(metric: str, directions: list[str], traces: Sequence[Trace]) 
         for trace in traces
         if trace.series
     ]
-    return np.mean([np.interp(line[0], *curve) for curve in spent], axis=0), *line[1:]
+    megabytes = np.mean([np.interp(line[0], *curve) for curve in spent], axis=0)
+    return (megabytes, *line[1:]) if megabytes.any() else None
 
 
 def _merged(series: list[Series]) -> Line | None:
@@ -138,7 +138,7 @@ def _draw(lines: Mapping[str, Line | None], settings: Mapping[str, Any], axes: "
     handles = {}
     for index, (label, line) in enumerate(lines.items()):
         if line:
-            colour, marker = _COLOURS[index % len(_COLOURS)], "o" if len(line[0]) < 12 else ""
+            colour, marker = COLOURS[index % len(COLOURS)], "o" if len(line[0]) < 12 else ""
             [handles[label]] = axes.plot(
                 *line[:2], linestyle=_DASHES[index % len(_DASHES)], color=colour, marker=marker, markersize=3
             )
@@ -153,8 +153,4 @@ def _draw(lines: Mapping[str, Line | None], settings: Mapping[str, Any], axes: "
     if settings["xlabel"] == "round":
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     axes.grid(alpha=0.25)
-    if any(handles):
-        labels = [wording(label, plain=False) for label in handles][: 3 * _MOST_LINES]
-        columns = max(1, min(4, 52 // (max(map(len, labels)) + 6)))
-        place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.45, -0.19), "columnspacing": 1.2}
-        axes.legend([*handles.values()][: len(labels)], labels, frameon=False, ncols=columns, **place)
+    legend_below(axes, handles)

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from covey.data import FederatedData
 from covey.errors import SettingsError, suggest
-from covey.reports import curves, maps
+from covey.reports import clients, curves, maps
 from covey.reports.panel import Panel, figure_of
+from covey.reports.tables import Table
 from covey.reports.traces import Source, Study
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 MOST_PANELS = 12
 
-Kind = Literal["heat", "curves", "bytes", "rejections", "clients", "privacy", "resources"]
+Kind = Literal["heat", "curves", "distribution", "alone", "bytes", "rejections", "clients", "privacy", "resources"]
 
 
 class Section(NamedTuple):
@@ -23,6 +24,7 @@ class Section(NamedTuple):
     note: str
     panels: Callable[[Study, str], Iterator[Panel]]
     needs: str
+    tables: Callable[[Study, str], dict[str, Table]] = lambda study, metric: {}
 
 
 SECTIONS: dict[Kind, Section] = {
@@ -38,6 +40,20 @@ SECTIONS: dict[Kind, Section] = {
         curves.learning,
         "a finished round",
     ),
+    "distribution": Section(
+        "Client by client",
+        "At the last evaluation. A box has the quartiles over all seeds' clients, and whiskers to the 10th and 90th "
+        "percentile. A named client has its mean and range over seeds.",
+        clients.distribution,
+        "evaluation.per_client",
+        clients.tables,
+    ),
+    "alone": Section(
+        "Against training alone",
+        "A point is one client's mean over seeds.",
+        clients.against_alone,
+        "evaluation.per_client, and a run with local_only to compare with",
+    ),
     "bytes": Section(
         "Communication cost",
         "Bytes are summed over all clients and rounds so far.",
@@ -51,7 +67,7 @@ SECTIONS: dict[Kind, Section] = {
         "an update that was left out",
     ),
     "clients": Section(
-        "Spread over clients",
+        "Spread over clients, by round",
         "The median client, in a band from the 10th to the 90th percentile.",
         curves.clients,
         "evaluation.per_client",

@@ -4,25 +4,26 @@ import base64
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from datetime import datetime
 from html import escape
 from importlib.resources import files
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 
 from covey.errors import SettingsError
 from covey.reports.figures import MOST_PANELS, SECTIONS, marked
 from covey.reports.panel import Panel, figure_of, rendered
+from covey.reports.tables import Cell, Table
 from covey.reports.traces import Source, Study, last_values
 from covey.runs.fingerprint import dotted
 from covey.runs.history import evaluated_prefixes
 from covey.runs.labels import shown
 from covey.storage.folders import SIGNATURE, write_signed
-from covey.sweeps.results import spread, tally
+from covey.sweeps.results import tally
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_MOST_COLUMNS = 24
+_MOST_COLUMNS, _MOST_OPEN_ROWS = 24, 24
 
 
 def report(
@@ -33,7 +34,8 @@ def report(
     figures: str | os.PathLike[str] | None = None,
     unprotected: bool = False,
 ) -> Path:
-    """Write the page of runs, sweeps or their folders, finished or not. `figures` gets PNG and PDF files.
+    """Write the page of runs, sweeps or their folders, finished or not. The folder `figures` gets
+    each figure as PNG and PDF, and each table as CSV and LaTeX.
 
     Of a private run it shows only what epsilon covers, unless asked for the `unprotected` metrics too.
     """
@@ -52,17 +54,28 @@ def report(
         source = f"data:image/svg+xml;base64,{base64.b64encode(rendered(figure, 'svg')).decode()}"
         return f'<img alt="{escape(panel.name.strip())}" width="440" height="340" src="{source}">'
 
-    sections = {"results": ("Results", _results(study, metric))}
+    def table(name: str, content: Table) -> str:
+        forms = {"CSV": ("csv", "text/csv", content.csv()), "LaTeX": ("tex", "text/x-tex", content.latex())}
+        links = []
+        for form, (suffix, media_type, encoded) in forms.items():
+            if figures:
+                exported[Path(figures).expanduser() / f"table-{name}.{suffix}"] = encoded
+            address = f"data:{media_type};base64,{base64.b64encode(encoded).decode()}"
+            links.append(f'<a download="table-{name}.{suffix}" href="{address}">{form}</a>')
+        text = f'{content.html()}<p class="note">{" · ".join(links)}</p>'
+        is_long = name != "results" and len(content.rows) > _MOST_OPEN_ROWS
+        return f"<details><summary>{name.replace('-', ' ').capitalize()}</summary>{text}</details>" if is_long else text
+
+    results, note = _results(study, metric)
+    sections = {"results": ("Results", f'<p class="note">{escape(note)}</p>{table("results", results)}')}
     for kind, section in SECTIONS.items():
         if panels := list(islice(section.panels(study, metric or ""), MOST_PANELS + 1)):
             note = section.note
             if len(panels) > MOST_PANELS:
                 note += f" Only the first {MOST_PANELS} are shown."
             pictures = (picture(panel, f"{kind}-{number}") for number, panel in enumerate(panels[:MOST_PANELS], 1))
-            sections[kind] = (
-                section.title,
-                f'<p class="note">{escape(note)}</p><div class="figures">{"".join(pictures)}</div>',
-            )
+            body = f'<p class="note">{escape(note)}</p><div class="figures">{"".join(pictures)}</div>'
+            sections[kind] = section.title, body + "".join(starmap(table, section.tables(study, metric or "").items()))
     if problems := _problems(study):
         sections["problems"] = "What went wrong", problems
     if settings := _settings(study):
@@ -79,39 +92,39 @@ def report(
 {"".join(f'<section id="{name}"><h2>{heading}</h2>{body}</section>' for name, (heading, body) in sections.items())}
 </main></body></html>
 """
-    write_signed({page: text.encode(errors="replace"), **exported}, also_ours=_POLICY.encode())
+    twins = {path: path.with_suffix(".tex") for path in exported if path.suffix == ".csv"}
+    write_signed({page: text.encode(errors="replace"), **exported}, also_ours=_POLICY.encode(), signed_by=twins)
     return page
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
-    """Returns an HTML table whose first `labels` columns are row headers."""
-
-    def cells(row: Sequence[str]) -> Iterator[str]:
-        return (f"<th>{escape(text)}</th>" if i < labels else f"<td>{escape(text)}</td>" for i, text in enumerate(row))
-
-    body = "".join(f"<tr>{''.join(cells(row))}</tr>" for row in rows)
-    heading = "".join(f"<th>{escape(text)}</th>" for text in head)
-    return (
-        f'<div class="table" tabindex="0"><table><thead><tr>{heading}</tr></thead><tbody>{body}</tbody></table></div>'
-    )
-
-
-def _results(study: Study, metric: str | None) -> str:
+def _results(study: Study, metric: str | None) -> tuple[Table, str]:
+    """Returns the table of each method's last metrics and best round, and a note on how to read it."""
     held_out = tuple(prefix for prefix in evaluated_prefixes(study.metrics) if prefix != "train_")
     plain = [name for name in study.metrics if name.startswith(held_out) and "_client_" not in name]
+    plain = [name for name in plain if not name.endswith("_personalized")]
     metrics = [
         name for name in dict.fromkeys([metric, *plain[:8], "train_loss", "epsilon"]) if name and name in study.metrics
     ]
+    note, best_columns = "Last values, as the mean ± the standard deviation over seeds.", []
+    if metric:
+        on_validation = metric.replace("test_", "validation_", 1)
+        chosen_by = on_validation if on_validation in study.metrics else metric
+        best_columns = ["best round", f"{metric} there"]
+        note += f" The best round is each seed's by {chosen_by}"
+        note += ", so the value there is optimistic." if chosen_by == metric else "."
+    if study.compares_fine_tuning:
+        note += " A run that fine-tunes is shown after its fine-tuning, here and below."
     rows = []
     for traces in study.grouped(study.axes).values():
-        values = (last_values(traces, name) for name in metrics)
+        row: list[Cell] = [*(traces[0].labels[axis] for axis in study.axes)]
+        row += (last_values(traces, name) for name in metrics)
+        if metric:
+            best = [pair for trace in traces if (pair := trace.best(metric, chosen_by))]
+            row += [round for round, _ in best], [value for _, value in best]
         rounds = sorted({len(trace.history) for trace in traces})
         reached = " to ".join(dict.fromkeys(f"{count:,}" for count in (rounds[0], rounds[-1])))
-        labels = [traces[0].labels[axis] for axis in study.axes]
-        rows.append([*labels, *map(spread, values), reached, tally(trace.status for trace in traces)])
-    note = '<p class="note">Last values, as the mean ± the standard deviation over seeds.</p>'
-    table = _table([*study.axes, *metrics, "rounds", "runs"], rows, len(study.axes))
-    return note + table if len(rows) < len(study.traces) else table
+        rows.append([*row, reached, tally(trace.status for trace in traces)])
+    return Table([*study.axes, *metrics, *best_columns, "rounds", "runs"], rows, len(study.axes)), note
 
 
 def _problems(study: Study) -> str:
@@ -144,16 +157,14 @@ def _settings(study: Study) -> str:
     differing = [name for name in names if len({shown(values.get(name)) for values in known.values()}) > 1]
     if not (first := next(iter(known.values()), None)):
         return ""
-    common = _table(
-        ["setting", "value"],
-        ([name, shown(first[name])] for name in names if name not in differing and first.get(name) not in (None, [])),
-    )
-    rows = (
+    shared = [name for name in names if name not in differing and first.get(name) not in (None, [])]
+    common = Table(["setting", "value"], [[name, shown(first[name])] for name in shared]).html()
+    rows = [
         [label, *(shown(values[name]) if name in values else "" for name in differing[:_MOST_COLUMNS])]
         for label, values in known.items()
-    )
+    ]
     hidden = len(differing) - _MOST_COLUMNS
     more = f'<p class="note">{hidden} more differ.</p>' if hidden > 0 else ""
-    different = _table(["", *differing[:_MOST_COLUMNS]], rows) + more if differing else ""
+    different = Table(["", *differing[:_MOST_COLUMNS]], rows).html() + more if differing else ""
     summary = "Those that all share" if differing else "All settings"
     return f"{different}<details><summary>{summary}</summary>{common}</details>"

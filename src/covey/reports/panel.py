@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+"""Okabe and Ito's, which stay apart for the colour-blind."""
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names are users' text
     "text.usetex": False,
@@ -33,10 +35,18 @@ class Panel(NamedTuple):
     draw: Callable[["Axes"], None]
 
 
-def wording(text: str, *, plain: bool = True) -> str:
+def wording(text: str, *, plain: bool = True, most: int = 48) -> str:
     """Makes text fit for an axis label. With `plain`, as for a metric's name, underscores become spaces."""
     text = printable(text.replace("_", " ") if plain else text)
-    return text if len(text) <= 48 else f"{text[:47]}…"
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def legend_below(axes: "Axes", handles: Mapping[str, Any]) -> None:
+    if any(handles):
+        labels = [wording(label, plain=False) for label in handles][: 3 * len(COLOURS)]
+        columns = max(1, min(4, 52 // (max(map(len, labels)) + 6)))
+        place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.45, -0.19), "columnspacing": 1.2}
+        axes.legend([*handles.values()][: len(labels)], labels, frameon=False, ncols=columns, **place)
 
 
 @contextmanager

@@ -1,10 +1,9 @@
 """Loads runs for a report: the labels that tell them apart, and their metrics by round."""
 
-import json
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,18 +12,24 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from covey.core import ClientId
+from covey.core.metrics import FINE_TUNED
 from covey.errors import SettingsError, suggest
+from covey.reports.naming import RUN, labels_of_runs
+from covey.runs.client_metrics import ClientMetrics
 from covey.runs.folder import RunFolder
-from covey.runs.history import History, headline
-from covey.runs.labels import labels_of
+from covey.runs.history import History, after_fine_tuning, headline, is_cost
 from covey.runs.protection import WITHHELD, PrivacyScope
 from covey.runs.run import Run
 from covey.storage.folders import resolved
+from covey.sweeps.grid import VARIANT
 from covey.sweeps.results import MANIFEST, Results
 
 Source: TypeAlias = str | os.PathLike[str] | Run | Results
 Series: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
 """Rounds, and a value for each. One that was not finite is NaN."""
+
+_HAS_RESULT = ("done", "unfinished")
 
 
 @dataclass(eq=False)
@@ -36,6 +41,9 @@ class Trace:
     reason: str = ""
     labels: dict[str, str] = field(default_factory=dict)
     protection: PrivacyScope = field(default_factory=PrivacyScope)
+    read_clients: Callable[[], ClientMetrics] = ClientMetrics
+    stands_fine_tuned: bool = False
+    """Whether its fine-tuned metrics take the place of the plain ones."""
 
     @classmethod
     def of(cls, folder: Path, status: str = "", reason: str = "", labels: Mapping[str, str] | None = None) -> "Trace":
@@ -43,7 +51,8 @@ class Trace:
         if status in ("", "pending") and history:
             status = "done" if not status and len(history) >= manifest.get("rounds", 0) else "unfinished"
         scope = PrivacyScope.of(manifest.get("settings", {}))
-        return cls(folder.name, history, manifest, status or "pending", reason, dict(labels or {}), scope)
+        read_clients = RunFolder(folder).read_client_metrics
+        return cls(str(folder), history, manifest, status or "pending", reason, dict(labels or {}), scope, read_clients)
 
     @property
     def settings(self) -> Mapping[str, Any]:
@@ -59,13 +68,36 @@ class Trace:
         columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
         for record in self.history:
             for name, value in record.items():
-                if isinstance(value, int | float | None) and self.protection.covers(name):
+                if isinstance(value, int | float | None):
                     columns[name].extend((record["round"], np.nan if value is None else value))
-        return {name: (np.array(pairs[::2]), np.array(pairs[1::2])) for name, pairs in columns.items()}
+        recorded = after_fine_tuning(columns) if self.stands_fine_tuned else {name: name for name in columns}
+        shown = {name: columns[source] for name, source in recorded.items() if self.protection.covers(source)}
+        return {name: (np.array(pairs[::2]), np.array(pairs[1::2])) for name, pairs in shown.items()}
+
+    @property
+    def fine_tunes(self) -> bool:
+        return bool((self.manifest.get("settings", {}).get("evaluation") or {}).get("fine_tune"))
+
+    @cached_property
+    def clients(self) -> ClientMetrics:
+        return self.read_clients() if self.status in _HAS_RESULT else ClientMetrics()
+
+    def by_client(self, metric: str) -> dict[ClientId, float]:
+        if metric not in self.series:  # as it is if privacy withholds it
+            return {}
+        return (self.stands_fine_tuned and self.clients.column(metric + FINE_TUNED)) or self.clients.column(metric)
+
+    def best(self, metric: str, chosen_by: str) -> tuple[float, float] | None:
+        """Returns the first round in which `chosen_by` was at its best, and the metric in that round."""
+        if self.last(metric) is None or self.last(chosen_by) is None:
+            return None
+        (rounds, values), (compared_rounds, compared) = self.series[chosen_by], self.series[metric]
+        round = rounds[np.nanargmin(values) if is_cost(chosen_by) else np.nanargmax(values)]
+        return next(((float(round), float(value)) for value in compared[compared_rounds == round]), None)
 
     def last(self, metric: str) -> float | None:
         """Returns the metric's last value, or None if it is missing or not finite, or the run failed."""
-        if metric not in self.series or self.status not in ("done", "unfinished"):
+        if metric not in self.series or self.status not in _HAS_RESULT:
             return None
         return None if np.isnan(value := float(self.series[metric][1][-1])) else value
 
@@ -89,8 +121,14 @@ class Study:
                 trace.protection = PrivacyScope()
             elif trace.reason and trace.protection and trace.status != "done":
                 trace.reason = WITHHELD
+        # Where fine-tuning is one of the methods, its result is the fine-tuned one.
+        self.compares_fine_tuning = len({trace.fine_tunes for trace in self.traces if trace.manifest}) > 1
+        for trace in self.traces:
+            trace.stands_fine_tuned = self.compares_fine_tuning
         if len(groups) > 1 or not self.traces[0].labels:
-            _label(self.traces)
+            runs = [(trace.name, trace.settings) for trace in self.traces]
+            for trace, labels in zip(self.traces, labels_of_runs(runs), strict=True):
+                trace.labels = labels
         named = [item.folder if isinstance(item, Run | Results) else resolved(item) for item in listed]
         names = ", ".join(folder.name if folder else "run" for folder in named[:3])
         self.title = f"{names} and more" if len(named) > 3 else names
@@ -108,6 +146,12 @@ class Study:
             "Of a private run only what epsilon covers is shown, with the metrics of the splits in privacy.public. "
             "The rest needs --unprotected (unprotected=True)."
         )
+
+    @cached_property
+    def clients(self) -> list[ClientId]:
+        """The clients that were evaluated one by one, without those that a private run must not name."""
+        shown = (trace.clients for trace in self.traces if any("_client_" in name for name in trace.series))
+        return list(dict.fromkeys(client for clients in shown for client in clients))
 
     def headline(self, asked: str | None = None) -> str | None:
         if asked and asked not in self.metrics:
@@ -127,14 +171,14 @@ class Study:
 def _named(axis: str, label: str) -> str:
     """Prefixes a label with its axis, unless it is a part's kind, which needs no explanation."""
     is_word = label[:1].isalpha() and label not in ("none", "true", "false", "default")
-    return label if is_word and "=" not in label.partition("(")[0] else f"{axis}: {label}"
+    return label if axis in (VARIANT, RUN) or (is_word and "=" not in label.partition("(")[0]) else f"{axis}: {label}"
 
 
 def _traces(source: Any) -> Iterator[Trace]:
     if isinstance(source, Run):
         manifest = RunFolder(source.folder).read_manifest() if source.folder else None
-        name = source.folder.name if source.folder else "run"
-        yield Trace(name, source.history, manifest or {}, "done", protection=source._protection)
+        name, clients = str(source.folder or "run"), source.client_metrics
+        yield Trace(name, source.history, manifest or {}, "done", "", {}, source._protection, lambda: clients)
         return
     if not isinstance(source, str | os.PathLike | Results):
         raise SettingsError(f"A report is of runs, sweeps and their folders, and not of a {type(source).__name__}.")
@@ -145,27 +189,10 @@ def _traces(source: Any) -> Iterator[Trace]:
             trace = Trace(row["folder"], History(), {}, row["status"], row["reason"], dict(labels))
             if results.is_current(row["folder"]):
                 trace = Trace.of(folder / row["folder"], row["status"], row["reason"], labels)
+            trace.name = str(folder / ", ".join(_named(key, label) for key, label in labels.items() if key != "seed"))
             trace.protection = results.protection_of(row["folder"])
             yield trace
     elif runs := [file.parent for file in (*folder.glob("experiment.json"), *sorted(folder.glob("*/experiment.json")))]:
         yield from map(Trace.of, runs)
     else:
         raise SettingsError(f"{source} holds no run and no sweep. Name the folder that was given to --out.")
-
-
-def _label(traces: list[Trace]) -> None:
-    """Labels runs by the settings that differ; or by name, if those are too many or do not tell them apart."""
-    keys = dict.fromkeys(key for trace in traces for key in trace.settings if key != "evaluation")
-    columns = {key: [trace.settings.get(key) for trace in traces] for key in keys}
-    labels = {
-        key: labels_of(values)
-        for key, values in columns.items()
-        if len({json.dumps(value, sort_keys=True) for value in values}) > 1
-    }
-    rows = [{key: column[index] for key, column in labels.items()} for index in range(len(traces))]
-    is_readable = len(labels.keys() - {"seed"}) <= 3 and all(len(text) <= 40 for row in rows for text in row.values())
-    is_distinct = len({tuple(row.values()) for row in rows}) == len(rows)
-    names = [trace.name for trace in traces]
-    for index, (trace, row) in enumerate(zip(traces, rows, strict=True)):
-        name = trace.name if names.count(trace.name) == 1 else f"{trace.name} {index + 1}"
-        trace.labels = row if is_readable and is_distinct else {"run": name}

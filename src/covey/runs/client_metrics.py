@@ -4,13 +4,17 @@ import csv
 import math
 import re
 from array import array
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, repeat
 from pathlib import Path
 
 from covey.core import ClientId
 from covey.errors import StorageError
 from covey.storage.csv_table import encode_csv, unescaped
+
+FEW_CLIENTS = 12
+"""Up to so many, a summary names each client."""
 
 
 class ClientMetrics(Mapping[ClientId, dict[str, float]]):
@@ -71,3 +75,12 @@ class ClientMetrics(Mapping[ClientId, dict[str, float]]):
                 f"{path} is not as the run wrote it ({error}). Move it away, and run the same again to get a new one."
             ) from None
         return metrics
+
+
+def values_by_client(runs: Iterable[Mapping[ClientId, float]]) -> dict[ClientId, list[float]]:
+    """Collects each client's values from several runs, such as the seeds of one method."""
+    values = defaultdict(list)
+    for column in runs:
+        for client, value in column.items():
+            values[client].append(value)
+    return dict(values)

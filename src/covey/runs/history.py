@@ -12,6 +12,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from covey.core.metrics import FINE_TUNED
 from covey.errors import StorageError
 from covey.storage.files import open_to_write, sync
 from covey.storage.folders import writing
@@ -133,8 +134,11 @@ def evaluated_prefixes(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def headline(names: Iterable[str]) -> str | None:
-    """Picks the metric to compare runs by: test data before other splits, and a score before a loss."""
-    names, best = list(names), ("accuracy", "macro_average_precision")
+    """Picks the metric to compare runs by: test data before other splits, and a score before a loss.
+
+    AUROC and perplexity come before accuracy, since they are there only if a user or a task asked for them.
+    """
+    names, best = list(names), ("auroc", "perplexity", "accuracy", "macro_average_precision")
     splits = sorted(evaluated_prefixes(names), key="train_".__eq__)
     known = [
         name
@@ -144,9 +148,15 @@ def headline(names: Iterable[str]) -> str | None:
 
     def rank(name: str) -> tuple[object, ...]:
         split = next(filter(name.startswith, splits))
-        return splits.index(split), is_cost(name), name.removeprefix(split) not in best, name
+        plain = name.removeprefix(split)
+        return splits.index(split), best.index(plain) if plain in best else len(best), is_cost(name), name
 
     return min(known, key=rank, default=None)
+
+
+def after_fine_tuning(names: Iterable[str]) -> dict[str, str]:
+    """Maps each of a run's metrics to the one that stands for it in a comparison: its fine-tuned form, if any."""
+    return {name.replace(FINE_TUNED, ""): name for name in sorted(names, key=lambda name: FINE_TUNED in name)}
 
 
 def _strict(value: Any) -> Any:

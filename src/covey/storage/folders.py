@@ -34,14 +34,15 @@ def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
         replace_whole(path, content, private=private)
 
 
-def write_signed(files: Mapping[Path, bytes], *, also_ours: bytes = b"") -> None:
+def write_signed(files: Mapping[Path, bytes], *, also_ours: bytes = b"", signed_by: Mapping[Path, Path] = {}) -> None:
     """Write files that stand alone, each with `SIGNATURE` in it. If any would replace a user's file, none is written.
 
-    `also_ours` is other content by which such a file is known to be Covey's.
+    `also_ours` is other content by which such a file is known to be Covey's. A file with no room for a signature is
+    `signed_by` another that is written with it.
     """
     for path in files:
         with writing(path):
-            if is_taken(path) and not _has_text(path, SIGNATURE.encode(), also_ours):
+            if is_taken(path) and not _has_text(signed_by.get(path, path), SIGNATURE.encode(), also_ours):
                 raise SettingsError(f"{path} exists, and Covey did not write it. Move it, or choose another name.")
     for path, content in files.items():
         with writing(path):

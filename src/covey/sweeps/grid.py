@@ -1,4 +1,4 @@
-"""Expands a grid of settings into cells, and builds each cell's experiment."""
+"""Expands named variants and a grid of settings into cells, and builds each cell's experiment."""
 
 import hashlib
 import itertools
@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,21 @@ from covey.core.part import describe
 from covey.errors import SettingsError, suggest
 from covey.runs.labels import labels_of
 
-MOST_CELLS = 10_000
+MOST_CELLS, VARIANT = 10_000, "variant"
+_NONE = ("none", {"kind": "none"})
 
 
 @dataclass(frozen=True)
 class Cell:
     values: Mapping[str, Any]
+    """Its value on each axis. On the axis "variant" that is a name."""
     labels: Mapping[str, str]
+    variant: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that its variant changes."""
+
+    @property
+    def from_grid(self) -> dict[str, Any]:
+        return {key: value for key, value in self.values.items() if key != VARIANT}
 
     @property
     def name(self) -> str:
@@ -31,6 +39,7 @@ class Cell:
         described = describe(dict(sorted(self.values.items())), defaults=False)
         words = (value.get("kind", "") if isinstance(value, dict) else value for value in described.values())
         text = "_".join(re.sub(r"[^A-Za-z0-9.]+", "-", str(word)).strip("-.")[:20] for word in words)
+        described |= {"changes": describe(self.variant, defaults=False)} if self.variant else {}
         digest = hashlib.blake2b(json.dumps(described, sort_keys=True).encode(), digest_size=4).hexdigest()
         return f"{text[:80]}_{digest}"
 
@@ -38,24 +47,54 @@ class Cell:
         return f"running {', '.join(f'{key}={label}' for key, label in self.labels.items())}"
 
 
-def cells_of(grid: Any) -> list[Cell]:
-    """Returns every combination in the grid. The seed changes slowest, so that a full picture comes early."""
-    if not isinstance(grid, Mapping) or not (axes := dict(_axes(grid))):
-        raise SettingsError("A sweep needs a [grid] of settings, each with a list of values, as in seed = [0, 1, 2].")
+def cells_of(grid: Any, variants: Any = None) -> list[Cell]:
+    """Returns each variant under each combination in the grid. The seed changes slowest, for an early full picture."""
+    axes = dict(_axes(grid)) if isinstance(grid, Mapping) else {}
+    if not axes and (grid or not variants):
+        raise SettingsError(
+            "A sweep needs a [grid] of settings, each with a list of values, as in seed = [0, 1, 2]; or [variants]."
+        )
+    for key in axes:
+        if (top := key.partition(".")[0]) not in KEYS:
+            raise SettingsError(f"The grid's key {key!r} is no setting. {suggest(top, KEYS)}")
+    if variants:
+        _check_variants(variants, axes)
+        axes = {VARIANT: list(variants), **axes}
     if (count := math.prod(map(len, axes.values()))) > MOST_CELLS:
         raise SettingsError(f"The grid has {count:,} cells, and the limit is {MOST_CELLS:,}. Cut it into several.")
     labelled = {}
     for key in sorted(axes, key=lambda key: key != "seed"):
-        if (top := key.partition(".")[0]) not in KEYS:
-            raise SettingsError(f"The grid's key {key!r} is no setting. {suggest(top, KEYS)}")
         described = [describe(value, defaults=False) for value in axes[key]]
         if len({json.dumps(value, sort_keys=True) for value in described}) < len(described):
             raise SettingsError(f"The grid's {key} has a value twice, or two functions of one name. List each once.")
         labelled[key] = list(zip(axes[key], labels_of(described), strict=True))
-    return [
-        Cell(*(dict(zip(labelled, column, strict=True)) for column in zip(*choice, strict=True)))
-        for choice in itertools.product(*labelled.values())
-    ]
+    cells = []
+    for choice in itertools.product(*labelled.values()):
+        values, labels = (dict(zip(labelled, column, strict=True)) for column in zip(*choice, strict=True))
+        cells.append(Cell(values, labels, variants[values[VARIANT]] if variants else {}))
+    return cells
+
+
+def _check_variants(variants: Any, axes: Iterable[str]) -> None:
+    if not isinstance(variants, Mapping) or not all(
+        isinstance(name, str) and name.strip() and isinstance(changes, Mapping) for name, changes in variants.items()
+    ):
+        raise SettingsError("Each variant is a name with a table of the settings that it changes, as [variants.FedBN].")
+    for name, changes in variants.items():
+        for keys, _ in _changes(changes):
+            if keys[0] not in KEYS:
+                raise SettingsError(
+                    f"The variant {name!r} has the key {keys[0]!r}, which is no setting. {suggest(keys[0], KEYS)}"
+                )
+            if clash := next((key for key in axes if f"{'.'.join(keys)}.".startswith(f"{key}.")), None):
+                raise SettingsError(f"Both the grid and the variant {name!r} set {clash}. Set it in one of them.")
+
+
+def _changes(table: Mapping[str, Any], path: Sequence[str] = ()) -> Iterator[tuple[list[str], Any]]:
+    """Yields the path and value of each setting in a variant's table, so that it changes the base as `--set` would."""
+    for key, value in table.items():
+        keys = [*path, key] if path else str(key).split(".")
+        yield from _changes(value, keys) if isinstance(value, Mapping) and value else [(keys, value)]
 
 
 def _axes(grid: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Sequence[Any]]]:
@@ -79,23 +118,22 @@ class FromFile:
     name: str
 
     @classmethod
-    def read(cls, path: Path, overrides: Iterable[str]) -> tuple["FromFile", Any]:
-        """Returns the base experiment with the sweep file's other keys applied, and the grid."""
+    def read(cls, path: Path, overrides: Iterable[str]) -> tuple["FromFile", Any, Any]:
+        """Returns the base experiment with the sweep file's other keys applied, the grid, and the variants."""
         sweep, folder = read_table(path), path.resolve().parent
         if not isinstance(base := sweep.pop("base", None), str | None):
             raise SettingsError(f"{path}: base should be the path of an experiment file, but is {base!r}.")
         file = folder / Path(base).expanduser() if base else path
         table = override(_merged(read_table(file) if base else {}, sweep), overrides)
-        grid = table.pop("grid", None)
+        grid, variants = table.pop("grid", None), table.pop("variants", None)
         name = f"{path} or its base {base}" if base and sweep.keys() - {"grid"} else str(base or file)
-        return cls(table, file.resolve().parent, name), grid
+        return cls(table, file.resolve().parent, name), grid, variants
 
     def table_of(self, cell: Cell) -> Table:
-        changes = (
-            (key.split("."), None if value in ("none", {"kind": "none"}) else value)
-            for key, value in cell.values.items()
-        )
-        return assigned(self.table, changes)
+        table = self.table
+        for changes in (_changes(cell.variant), ((key.split("."), value) for key, value in cell.from_grid.items())):
+            table = assigned(table, ((keys, None if value in _NONE else value) for keys, value in changes))
+        return table
 
     def recorded(self) -> Any:
         return json.loads(json.dumps(self.table, default=str), parse_constant=str)
@@ -125,9 +163,13 @@ class FromPython:
         return None
 
     def build(self, cell: Cell) -> ExperimentFile:
-        values = dict(cell.values)
+        values = {**cell.variant, **cell.from_grid}
         how = {key: values.pop(key) for key in ("rounds", "engine", "block") if key in values}
-        return replace(self.file, experiment=_replaced(self.file.experiment, values), **how)
+        baselines = [name for name in ("centralized", "local_only") if values.pop(name, False)]
+        experiment = _replaced(self.file.experiment, values)
+        for name in baselines:
+            experiment = getattr(experiment, name)()
+        return replace(self.file, experiment=experiment, **how)
 
 
 def _replaced(record: Any, changes: Mapping[str, Any]) -> Any:

@@ -9,10 +9,12 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, overload
 
+from covey.core import ClientId
 from covey.errors import SettingsError, StorageError, printable
+from covey.runs.client_metrics import FEW_CLIENTS, ClientMetrics, values_by_client
 from covey.runs.files import FORMAT_VERSION, is_coveys_json, read_manifest
 from covey.runs.folder import RunFolder
-from covey.runs.history import headline
+from covey.runs.history import after_fine_tuning, headline
 from covey.runs.protection import WITHHELD, PrivacyScope
 from covey.storage.csv_table import CsvTable
 from covey.storage.folders import OwnedFolder, write_whole
@@ -97,17 +99,40 @@ class Results(Sequence[dict[str, Any]]):
         rows = [self.shared_row(index, unprotected) for index in range(len(self))]
         return CsvTable(Path(path or self.folder / TABLE), rows).path
 
+    def client_metrics(self, index: int) -> ClientMetrics:
+        """Returns the metrics of each client in that cell, which are empty unless it is done."""
+        row = self[index]
+        return (
+            RunFolder(self.folder / row["folder"]).read_client_metrics() if row["status"] == "done" else ClientMetrics()
+        )
+
     def __str__(self) -> str:
-        metric = headline({name for row in self if row["status"] == "done" for name in row})
+        done = [row for row in self if row["status"] == "done"]
+        metric, axes = (
+            headline({name for row in done for name in row}) or "",
+            [key for key in self.labels[0] if key != "seed"],
+        )
+        metrics = [after_fine_tuning(row).get(metric, metric) for row in self]
         groups = defaultdict(list)
-        for labels, row in zip(self.labels, self, strict=True):
-            groups[tuple(label for key, label in labels.items() if key != "seed")].append(row)
-        lines = [(*(key for key in self.labels[0] if key != "seed"), metric or "", "runs")]
-        for names, rows in groups.items():
-            values = [row[metric] for row in rows if metric and row.get(metric) is not None]
-            lines.append((*map(printable, names), spread(values), tally(row["status"] for row in rows)))
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        for index, labels in enumerate(self.labels):
+            groups[tuple(printable(labels[key]) for key in axes)].append(index)
+        lines = [(*axes, metric, "runs")]
+        for names, cells in groups.items():
+            values = [value for index in cells if (value := self[index].get(metrics[index])) is not None]
+            tuned = ", after fine-tuning" * any(metrics[index] != metric for index in cells)
+            lines.append((*names, spread(values), tally(self[index]["status"] for index in cells) + tuned))
+        columns, clients = [], dict[ClientId, None]()
+        for index in range(len(self)):
+            clients |= dict.fromkeys(of_cell := self.client_metrics(index))
+            if len(clients) > FEW_CLIENTS:
+                return _aligned(lines)
+            columns.append(of_cell.column(metrics[index]))
+        by_client = {names: values_by_client(columns[index] for index in cells) for names, cells in groups.items()}
+        rows = (
+            (*names, *(spread(values.get(client, ())) for client in clients)) for names, values in by_client.items()
+        )
+        table = _aligned([(*axes, *map(printable, clients)), *rows])
+        return _aligned(lines) + (f"\n\n{metric} by client\n{table}" if clients else "")
 
     __repr__ = __str__
 
@@ -125,7 +150,8 @@ class Results(Sequence[dict[str, Any]]):
         with suppress(StorageError):
             if self.is_current(cell["name"]) and (manifest := RunFolder(self.folder / cell["name"]).read_manifest()):
                 return PrivacyScope.of(manifest["settings"])
-        is_private = self._base.get("privacy") or any(key.startswith("privacy") for key in cell["values"])
+        changed = [*cell["values"], *cell.get("variant", ())]
+        is_private = self._base.get("privacy") or any(key.startswith("privacy") for key in changed)
         return PrivacyScope(() if is_private and cell["labels"].get("privacy") != "none" else None)
 
     def _row(self, cell: dict[str, Any]) -> dict[str, Any]:
@@ -139,6 +165,11 @@ class Results(Sequence[dict[str, Any]]):
         }
         metrics = {name: value for name, value in outcome["figures"].items() if name not in settings}
         return {**settings, "status": outcome["status"], **metrics, "reason": outcome["reason"], "folder": cell["name"]}
+
+
+def _aligned(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def spread(values: Sequence[float]) -> str:

@@ -44,7 +44,9 @@ def begin(
         lasting = {key: value for key, value in base.items() if key not in ("resources", "faults")}
         stamp = hashlib.sha256((json.dumps(lasting, sort_keys=True) + generation).encode()).hexdigest()[:16]
     listed = [
-        {"name": cell.name, "values": describe(cell.values, defaults=False), "labels": cell.labels} for cell in cells
+        {"name": cell.name, "values": describe(cell.values, defaults=False), "labels": cell.labels}
+        | ({"variant": describe(cell.variant, defaults=False)} if cell.variant else {})
+        for cell in cells
     ]
     folder.write_manifest({"stamp": stamp, "generation": generation, "base": base, "cells": listed})
     folder.claim(*names)

@@ -13,7 +13,7 @@ from typing import Any
 from covey.config.build import ExperimentFile, located
 from covey.errors import SettingsError, printable
 from covey.experiment import Experiment
-from covey.runs.history import headline
+from covey.runs.history import after_fine_tuning, headline
 from covey.runtime.allowance import ProcessLimits
 from covey.runtime.cluster.executor import Cluster
 from covey.runtime.executor import Work
@@ -38,6 +38,7 @@ def sweep(
     out: str | os.PathLike[str],
     *,
     grid: Mapping[str, Any] | None = None,
+    variants: Mapping[str, Mapping[str, Any]] | None = None,
     rounds: int | None = None,
     overrides: Iterable[str] = (),
     callbacks: Iterable[Any] = (),
@@ -47,6 +48,7 @@ def sweep(
 ) -> Results:
     """Run or resume every cell of a grid. `base` is a sweep file; or an experiment or its file, with a `grid`.
 
+    Each of the `variants` has a name and changes several settings together. It is run under the whole grid.
     `resources` is the budget that all cells share, and its `workers` is how many run at once.
     """
     source: FromFile | FromPython
@@ -59,13 +61,14 @@ def sweep(
             raise SettingsError("A file lists its own callbacks, as [[callbacks]].")
         if rounds is not None:
             overrides = [*overrides, f"rounds={rounds}"]
-        source, file_grid = FromFile.read(Path(base).expanduser(), overrides)
+        source, file_grid, file_variants = FromFile.read(Path(base).expanduser(), overrides)
         grid = file_grid if grid is None else grid
+        variants = file_variants if variants is None else variants
         with located(f"{source.name}, [resources]"):
             stated = source.table.get("resources", {})
             given = {name: getattr(resources, name) for name in resources.model_fields_set} if resources else {}
             resources = Resources(**stated if isinstance(stated, dict) else {}).replace(**given)
-    cells, folder, resources = cells_of(grid), SweepFolder(out), resources or Resources()
+    cells, folder, resources = cells_of(grid, variants), SweepFolder(out), resources or Resources()
     expect_pool(dict(resources))
     with ExitStack() as stack:
         stack.callback(expect_no_pool)
@@ -157,6 +160,7 @@ def _memory_per_run(runner: Runner, cells: list[Cell]) -> int:
 
 def _progress_line(cell: Cell, row: Mapping[str, Any]) -> str:
     metric, lines = headline(row), row["reason"].splitlines()
+    metric = metric and after_fine_tuning(row)[metric]
     reason = " ".join([*lines[:1], *lines[1:][-1:]])
     ending = f"{show({metric: row[metric]})}  {reason}".rstrip() if metric else reason
     return printable(f"{str(cell).removeprefix('running ')}: {row['status']}  {ending}")
