@@ -26,7 +26,8 @@ from .errors import SettingsError as SettingsError
 from .errors import StorageError as StorageError
 from .experiment import Experiment as Experiment
 from .experiment.explanation import Explanation as Explanation
-from .experiment.export import export as export
+from .inference.exporting import export as export
+from .inference.opening import open_run as open_run
 from .reports import plot as plot
 from .reports import report as report
 from .runs.history import History as History

@@ -126,7 +126,7 @@ class KeepBest(_MetricMonitor):
         folder = run.folder and RunFolder(run.folder)
         if folder and self.metric in (notes := read_notes(folder.best)):
             self._states = folder.best_clients.as_of(int(notes["round"])) if run._saved.states is not None else None
-            load_weights(model := run._model_spec.build(run._weights).eval(), read_weights(folder.best))
+            load_weights(model := run._build(None).eval(), read_weights(folder.best))
             self._best = self._score({self.metric: float(notes[self.metric])}) or 0.0, int(notes["round"]), model
             self._notes = notes
             self._attach(run)
@@ -134,7 +134,7 @@ class KeepBest(_MetricMonitor):
 
     def __call__(self, run: Run) -> bool:
         if (score := self._score(run.metrics)) is not None and score > (self._best[0] if self._best else -math.inf):
-            self._best = score, run.round, run._model_spec.build(run._weights).eval()
+            self._best = score, run.round, run._build(None).eval()
             self._notes = {"round": str(run.round), self.metric: repr(run.metrics[self.metric])}
             self._keep_local(run)
             self._write(run)
@@ -159,7 +159,7 @@ class KeepBest(_MetricMonitor):
         index = self._states.index() if self._states else None
         if run.folder and self.model is not None:
             notes = self._notes | run._saved.lineage.notes
-            RunFolder(run.folder).write_model(self.model, run._model_spec.saving, notes, BEST)
+            RunFolder(run.folder).write_model(self.model, run._saving, notes, BEST)
         if self._states and index:
             self._states.prune([index])
 

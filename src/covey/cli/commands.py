@@ -2,9 +2,10 @@
 
 import json
 import math
+import re
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -33,6 +34,15 @@ from covey.cli.options import (
     start_early,
     train,
 )
+
+if TYPE_CHECKING:
+    from covey.runs.run import Run
+
+SavedRun = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A run folder, or its best.safetensors.", show_default=False)
+]
+Client = Annotated[str | None, typer.Option(metavar="ID", help="Use this client's personal model.")]
+Base = Annotated[Path | None, typer.Option(metavar="DIR", help="The base model's folder, if it has moved.")]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(data.app, name="data")
@@ -146,15 +156,51 @@ def evaluate(
 
 
 @app.command()
-def export(
-    folder: Annotated[
-        Path, typer.Argument(metavar="RUN", help="A run folder, or its best.safetensors.", show_default=False)
+def predict(
+    folder: SavedRun,
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A table, a picture, a folder or a pattern.", show_default=False)
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the model.")],
-    base: Annotated[Path | None, typer.Option(metavar="DIR", help="The base model's folder, if it has moved.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="CSV", help="Without it, the table is printed.")] = None,
+    client: Client = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column, such as an id. Repeatable.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="An option of reading, such as sheet=2024. Repeatable."),
+    ] = None,
+    base: Base = None,
 ) -> None:
-    """Save a fine-tuned model whole, with its adapters merged in."""
-    print(f"Wrote {covey.export(folder, out, base=base)}")
+    """Predict on new rows, pictures or text, through the run's own preprocessing."""
+    from covey.config.text import override
+    from covey.inference.predictions_file import write_predictions
+
+    opened, reading = covey.open_run(folder, base=base), override({}, settings or ())
+    reading = reading.pop("data", {}) | reading
+    batches = opened.predict_batches(file, client=_client_id(opened, client), keep=keep or (), **reading)
+    rows = write_predictions(batches, out and out.expanduser(), file)
+    if out:
+        print(f"Wrote {rows:,} row{'s' * (rows != 1)} to {out}")
+
+
+@app.command()
+def export(
+    folder: SavedRun,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the model.")],
+    client: Client = None,
+    base: Base = None,
+) -> None:
+    """Save a model with its preprocessing and class names, for use without Covey."""
+    opened = covey.open_run(folder, base=base)
+    print(f"Wrote {covey.export(opened, out, client=_client_id(opened, client))}")
+
+
+def _client_id(opened: "Run", written: str | None) -> str | int | None:
+    """A command line cannot tell the id 7 from "7"."""
+    states = opened._saved.states
+    is_number = written and re.fullmatch(r"-?\d+", written) and states and not states.local(written)
+    return int(written) if written and is_number else written
 
 
 @app.command()

@@ -80,7 +80,7 @@ def print_metrics(metrics: Mapping[str, float | None]) -> None:
 def print_outcome(done: "Run") -> None:
     from covey.trainer.progress import evaluation_metrics
 
-    model = done.folder and done.folder / ("adapter" if done._model_spec.saving.has_adapter else "model.safetensors")
+    model = done.folder and done.folder / ("adapter" if done._saving.has_adapter else "model.safetensors")
     print(
         f"Done after round {done.round}.",
         f"The model is {model}" if model else "Nothing was saved; --out DIR keeps a run.",

@@ -105,7 +105,7 @@ def load_recorded(out: Path, overrides: Iterable[str] = ()) -> ExperimentFile:
 @limited_threads(1)
 def from_table(table: Table, folder: Path, name: str, load: Load | None = None) -> ExperimentFile:
     """Builds the experiment that a table describes. Paths are relative to `folder`, and messages call it `name`."""
-    _import_from(folder)
+    import_from(folder)
     with located(name):
         if unknown := sorted(table.keys() - KEYS):
             raise SettingsError(f"There is no key {unknown[0]!r}. {suggest(unknown[0], KEYS)}")
@@ -124,9 +124,9 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
     with located(f"{name}, [[callbacks]]"):
         entries = built.pop("callbacks", [])
         entries = entries if isinstance(entries, list) else [entries]
-        callbacks = tuple(_resolve_paths(folder, CALLBACKS.build(entry)) for entry in entries)
+        callbacks = tuple(with_paths_from(folder, CALLBACKS.build(entry)) for entry in entries)
     if task := built.get("task"):
-        built["task"] = _resolve_paths(folder, task)
+        built["task"] = with_paths_from(folder, task)
     with located(f"{name}, [data]"):  # last, since it is slow
         source = built["data"]
         if task and task.text_columns:
@@ -161,7 +161,7 @@ def _fine_tune(table: Any) -> Any:
         return PARTS["client"].build({"kind": "local-sgd", **table} if isinstance(table, dict) else table)
 
 
-def _resolve_paths(folder: Path, part: Any) -> Any:
+def with_paths_from(folder: Path, part: Any) -> Any:
     """Returns the part with its relative paths resolved against `folder`."""
     settings = part if isinstance(part, Record) else ()
     paths = {key: folder / value.expanduser() for key, value in settings if isinstance(value, Path)}
@@ -192,7 +192,7 @@ def modules_in(folder: Path) -> dict[str, Path]:
     return files
 
 
-def _import_from(folder: Path) -> None:
+def import_from(folder: Path) -> None:
     """Let `module:attribute` find the files beside the experiment file, and not those beside an earlier one."""
     if _imported_from[-1:] == [str(folder)] and str(folder) in sys.path:
         return

@@ -27,7 +27,7 @@ from covey.errors import CoveyError, DataError, SettingsError, suggest
 
 logger = logging.getLogger("covey")
 
-_IN_MEMORY: dict[str, Callable[..., Any]] = {
+IN_MEMORY: dict[str, Callable[..., Any]] = {
     "digits": data.digits,
     "mnist": data.mnist,
     "fashion-mnist": data.fashion_mnist,
@@ -164,8 +164,8 @@ class Data(Reading, data.Supervised):
 
     def _splits(self, folder: Path, seed: int) -> dict[str, Any]:
         located = {"path": folder / self.path.expanduser()} if self.path else {}
-        if self.source in _IN_MEMORY:
-            opener = bind(_IN_MEMORY[self.source], self.options | located, positional=1)
+        if self.source in IN_MEMORY:
+            opener = bind(IN_MEMORY[self.source], self.options | located, positional=1)
             loaded: Any = {split: opener(split) for split in ("train", "test")}
         elif _FUNCTION.fullmatch(self.source):
             loaded = _call(self.source, self.options | located, seed)
@@ -178,7 +178,7 @@ class Data(Reading, data.Supervised):
             return {split: dataset._with(is_public=True) for split, dataset in opened.items()}
         elif not (path := folder / Path(self.source).expanduser()).exists() and re.fullmatch(r"[\w-]+", self.source):
             raise SettingsError(
-                f"There is no source or file {self.source!r}. {suggest(self.source, {*_IN_MEMORY, *CATALOG})}"
+                f"There is no source or file {self.source!r}. {suggest(self.source, {*IN_MEMORY, *CATALOG})}"
             )
         else:
             return self._opened(path)

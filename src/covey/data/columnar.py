@@ -21,6 +21,7 @@ from covey.data.arguments import checked_key, known_column
 from covey.data.columns import Decoder, summary
 from covey.data.examples import Rows
 from covey.data.order import even_bounds, grouped
+from covey.data.reading import Reading
 from covey.data.spelling import matching_names
 from covey.data.views import FederatedData, Grain, Loaded
 from covey.errors import DataError
@@ -51,6 +52,8 @@ class Columnar(FederatedData):
     """Maps each selected column, as it was asked for, to its name in `schema`."""
     _image_size: tuple[int, int] | None = None
     _origin: Path | str | None = None
+    reading = Reading()
+    """The options that it was opened with."""
 
     @abstractmethod
     def _span(self, client: ClientId) -> range: ...

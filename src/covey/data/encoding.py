@@ -1,6 +1,7 @@
 """Encodes batches of named columns as `(inputs, targets)`, under settings that have been fitted."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -39,7 +40,7 @@ def not_finite(role: str, name: str) -> CellError:
 def as_numbers(column: Tensor) -> Tensor:
     """Converts a column to floats. Images get their channels first, and their bytes are scaled to [0, 1]."""
     if column.ndim < 3:
-        return column.double().reshape(len(column), -1)
+        return column.double().reshape(column.shape[0], -1)
     scaled = column.float().div_(255) if column.dtype is torch.uint8 else column.float()
     if column.ndim == 3:
         return scaled[:, None]
@@ -66,7 +67,14 @@ class Encoder:
         pairs = self.settings.moments.items()
         return {name: [torch.tensor(moment, dtype=torch.float64) for moment in pair] for name, pair in pairs}
 
+    @property
+    def columns(self) -> Sequence[str]:
+        return self.features
+
     def __call__(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        return self.inputs(batch), self.target(batch[self.settings.label])
+
+    def inputs(self, batch: Mapping[str, Any]) -> Tensor:
         parts, start = [], 0
         # Neighbouring columns of plain numbers are encoded together, since a wide table has thousands.
         for is_scalar, group in groupby(
@@ -79,14 +87,15 @@ class Encoder:
             else:
                 parts += [self._feature(name, batch[name]) for name in names]
             start += len(names)
-        inputs = parts[0].contiguous() if len(parts) == 1 else torch.cat([part.flatten(1) for part in parts], 1)
-        return inputs, self.target(batch[self.settings.label])
+        return parts[0].contiguous() if len(parts) == 1 else torch.cat([part.flatten(1) for part in parts], 1)
+
+    def _positions(self, name: str, column: Any) -> Tensor:
+        known = self.vocabularies[name]
+        return torch.tensor([known[value] for value in listed(column)])
 
     def _feature(self, name: str, column: Any) -> Tensor:
         if name in self.vocabularies:
-            known = self.vocabularies[name]
-            positions = torch.tensor([known[value] for value in listed(column)])
-            return (positions[:, None] == torch.arange(len(known))).float()
+            return (self._positions(name, column)[:, None] == torch.arange(len(self.vocabularies[name]))).float()
         if not isinstance(column, Tensor):
             raise CellError(
                 f"The feature {name!r} is not all numbers, as it was in the training data. Fix it.",
@@ -102,23 +111,28 @@ class Encoder:
 
     def _scaled(self, names: list[str], values: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
         """Fills gaps and standardises. `names` has a name for each column or one for all, or none if all are finite."""
+        if names and self._has_gaps(names, values):
+            values = torch.where(values.isnan(), mean if self.settings.missing == "mean" else 0, values)
+        return ((values - mean) / deviation if self.settings.standardize else values).float()
+
+    def _has_gaps(self, names: list[str], values: Tensor) -> bool:
+        """Whether there are missing values to fill. Raises for those that must not be filled, and for infinite ones."""
 
         def first_with(marked: Tensor) -> str:
             return names[int(marked.nonzero()[0, 1]) if len(names) > 1 else 0]
 
-        if names and not values.float().isfinite().all():
-            if (infinite := values.float().isinf()).any():
-                raise not_finite("feature", first_with(infinite))
-            if self.settings.missing == "refuse":
-                name = first_with(values.isnan())
-                raise CellError(
-                    f"The feature {name!r} has missing values. "
-                    "Set missing to 'mean' or 'zero', or in a file to 'drop'.",
-                    name,
-                    lambda cell: cell is None,
-                )
-            values = torch.where(values.isnan(), mean if self.settings.missing == "mean" else 0, values)
-        return ((values - mean) / deviation if self.settings.standardize else values).float()
+        if values.float().isfinite().all():
+            return False
+        if (infinite := values.float().isinf()).any():
+            raise not_finite("feature", first_with(infinite))
+        if self.settings.missing == "refuse":
+            name = first_with(values.isnan())
+            raise CellError(
+                f"The feature {name!r} has missing values. Set missing to 'mean' or 'zero', or in a file to 'drop'.",
+                name,
+                lambda cell: cell is None,
+            )
+        return True
 
     def target(self, column: Any) -> Tensor:
         settings, label = self.settings, self.settings.label

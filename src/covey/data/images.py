@@ -50,7 +50,12 @@ def encode(image: Image.Image) -> bytes:
 
 
 def decode(
-    sources: Sequence[bytes | str], mode: str, size: tuple[int, int] | None, where: Callable[[int], str]
+    sources: Sequence[bytes | str],
+    mode: str,
+    size: tuple[int, int] | None,
+    where: Callable[[int], str],
+    *,
+    drops_colour: bool = False,
 ) -> Tensor:
     """Decodes bytes or files to the shape (n, height, width, 3), without the last axis if they are grey.
 
@@ -62,7 +67,7 @@ def decode(
             with _open(source) as image:
                 if image.width * image.height > _LARGEST_PIXELS:
                     raise ValueError(f"it has {image.width} x {image.height} pixels, and the limit is 64 million")
-                shown = _converted(_as_shown(image), mode)
+                shown = _converted(_as_shown(image), mode, drops_colour)
                 pixels = np.asarray(shown.resize(size[::-1], Image.Resampling.BILINEAR) if size else shown)
         except _FAILURES as error:
             why = "it is not an image of a known format" if isinstance(error, UnidentifiedImageError) else error
@@ -121,11 +126,11 @@ def _brightness(image: Image.Image) -> NDArray[np.float32]:
     return brightness.clip(0, 1)
 
 
-def _converted(image: Image.Image, mode: str) -> Image.Image:
-    """Converts between `MODES`, but never drops colour."""
+def _converted(image: Image.Image, mode: str, drops_colour: bool) -> Image.Image:
+    """Converts between `MODES`."""
     if image.mode == mode:
         return image
-    if image.mode == "RGB" and np.ptp(np.asarray(image), axis=2).any():
+    if image.mode == "RGB" and not drops_colour and np.ptp(np.asarray(image), axis=2).any():
         raise ValueError("it is in colour, and the first images are grey; `covey data import` makes them all colour")
     if image.mode == "F":
         image = Image.fromarray((np.asarray(image) * 255).round().astype(np.uint8))

@@ -26,7 +26,7 @@ class Dataset:
         self._name, self._reading = "The dataset" if is_hugging_face(source) else str(source), Reading(**options)
         self._usual: Mapping[str, str] = {}
         self._origin: Path | str | None = None
-        with _explained():
+        with explained():
             self._splits = self._recognize(source)
 
     @property
@@ -46,11 +46,11 @@ class Dataset:
             raise SettingsError(
                 f"{self._name} has no split {split or 'train'!r}. Choose from: {', '.join(self._splits)}."
             )
-        with _explained():
+        with explained():
             data = self._splits[name]()
         if not hasattr(data, "schema"):  # a Hugging Face dataset's transform makes the columns
             return data
-        data = data._with(_origin=self._origin, is_public=isinstance(self._origin, str))
+        data = data._with(reading=self._reading, _origin=self._origin, is_public=isinstance(self._origin, str))
         if self._reading.image_size and not any("encoded" in kind for kind in data.columns.values()):
             raise SettingsError(f"image_size resizes encoded images, and {self._name} has none. Leave it out.")
         return data._with(_image_size=self._reading.image_size)
@@ -116,7 +116,7 @@ def is_hugging_face(source: Any) -> bool:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     """Turns a missing extra or an unreadable file into an error that says what to do."""
     try:
         with reading("the data"):

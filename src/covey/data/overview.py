@@ -13,6 +13,7 @@ from torch import Tensor
 
 from covey.core import ClientId, Key
 from covey.data.columnar import Columnar
+from covey.data.supervised import target_names
 from covey.data.views import FederatedData
 from covey.errors import DataError, printable
 from covey.storage.folders import SIGNATURE, write_signed
@@ -72,7 +73,8 @@ class LabelSkew:
         ]
         classes = sorted(value for value, _ in sum(counts, Counter()).most_common(_CLASSES))
         shares = np.array([[counter[value] / max(counter.total(), 1) for value in classes] for counter in counts])
-        return cls(label, clients, classes, shares, len(data.client_ids))
+        names = dict(enumerate(target_names(data, label)))
+        return cls(label, clients, [names.get(value, value) for value in classes], shares, len(data.client_ids))
 
     def __str__(self) -> str:
         if not self.classes:
@@ -105,9 +107,11 @@ class LabelSkew:
             axes.imshow(self.shares, cmap="Blues", vmin=0, aspect="auto"), label="share of the client's labels"
         )
         axes.set_yticks(range(len(self.clients)), [printable(client)[:24] for client in self.clients], parse_math=False)
-        axes.set_xticks(
-            range(0, len(self.classes), step), [printable(name)[:12] for name in self.classes[::step]], parse_math=False
+        names = [printable(name)[:16] for name in self.classes[::step]]
+        slant = (
+            {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, names), default=0) > 3 else {}
         )
+        axes.set_xticks(range(0, len(self.classes), step), names, parse_math=False, **slant)
         axes.set_xlabel(printable(self.label), parse_math=False)
         is_sample = len(self.clients) < self.population
         axes.set_ylabel(f"{len(self.clients)} of {self.population:,} clients" if is_sample else "client")

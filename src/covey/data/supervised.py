@@ -19,11 +19,11 @@ from covey.data.classes import (
     settle_classes,
 )
 from covey.data.encoding import Encoded, Encoder, as_numbers, may_be_number, not_finite, side_by_side
-from covey.data.layers import is_public, root, source_digest
+from covey.data.layers import is_public, layers, root, source_digest
 from covey.data.locating import cells, listed, locating, place_of
 from covey.data.reading import Names
 from covey.data.spelling import is_numeral, matching_names
-from covey.data.views import FederatedData
+from covey.data.views import FederatedData, Mapped
 from covey.errors import DataError, SettingsError
 
 _ROW_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0|column 1")  # what pandas leaves in a file
@@ -220,6 +220,16 @@ def class_names(data: FederatedData, label: str) -> list[str]:
     from covey.data.columns import meaning  # which needs Arrow
 
     return list(meaning(source.schema.field(label)).get("names", ()))
+
+
+def target_names(data: FederatedData, label: str) -> list[str]:
+    """Returns the classes that the targets stand for, if they are known. A map of the user's may renumber them."""
+    last = next((layer for layer in layers(data) if isinstance(layer, Mapped) and not layer.only_selects), None)
+    if not isinstance(last, Encoded):
+        return [] if last else class_names(data, label)
+    fitted = last.fitted
+    is_as_read = fitted.label_above is None and not fitted.regression
+    return [*fitted.classes] or (target_names(last._source, fitted.label) if is_as_read else [])
 
 
 def _samples(batch: dict[str, Any], numbers: list[str]) -> Iterator[tuple[tuple[str, ...], Tensor]]:

@@ -96,7 +96,9 @@ class FederatedData(ABC):
     def select(self, columns: Iterable[str]) -> "FederatedData":
         """Returns a view with only these columns of dict batches. A file's other columns are not decoded."""
         names = list(columns)
-        return self.map(lambda batch: {name: batch[known_column(name, batch)] for name in names})
+        view = Mapped(self, lambda batch: {name: batch[known_column(name, batch)] for name in names})
+        view.only_selects = True
+        return view
 
     def prefetch(self, clients: Iterable[ClientId]) -> None:  # noqa: B027 (optional)
         """Hints that these clients will be read soon."""
@@ -359,6 +361,8 @@ class Capped(Shifted):
 
 
 class Mapped(DataView):
+    only_selects = False
+
     def __init__(self, source: FederatedData, function: Callable[..., Batch]) -> None:
         super().__init__(source)
         self._function, self._generators = function, PrivateGenerators(function)

@@ -5,7 +5,7 @@ but its calls show which targets it ignores and what it takes the mean over.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,10 @@ from covey.errors import DataError, SettingsError
 
 IGNORED = -100
 """The target that torch's classification losses leave out by default."""
+
+Outputs: TypeAlias = Literal["class logits", "class probabilities", "logits", "probabilities", "values", "sequences"]
+"""What a model's outputs are. Plain logits and probabilities are each of a yes or no, and sequences have classes at
+every position."""
 
 _CLASSIFYING = {F.cross_entropy, F.nll_loss}
 _ELEMENTWISE = {
@@ -43,12 +47,15 @@ class LossWatch(TorchFunctionMode):
         self.has_mean = False
         self.sums: list[Tensor] = []
         self.classifications: list[Classification] = []
+        self.calls: list[tuple[Callable[..., Tensor], Any]] = []
+        """Each of torch's losses that was called, with its scores."""
         self._may_broadcast = differ_in_unit_axes(logits_of(output), targets)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func in _CLASSIFYING or func in _ELEMENTWISE:
+            self.calls.append((func, logits_of(args[0])))
             return self._torch_loss(func, logits_of(args[0]), args[1], args[2:], kwargs or {})
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and args and isinstance(args[0], Tensor):
@@ -116,6 +123,21 @@ class LossWatch(TorchFunctionMode):
             self.divisor, self.has_mean = args[0].numel(), True
         elif self.divisor is None and "div" in name and any(args[0] is total for total in self.sums):
             self.divisor = args[1].detach() if isinstance(args[1], Tensor) else args[1]
+
+
+def outputs_of(output: Any, targets: Any, watch: LossWatch) -> Outputs:
+    """Tells what a model's outputs are from what its loss has done with them."""
+    scores = logits_of(output)
+    if not isinstance(scores, Tensor) or not scores.ndim:
+        return "values"
+    loss, given = watch.calls[0] if watch.calls else (None, scores)
+    are_labels = isinstance(targets, Tensor) and not targets.is_floating_point() and targets.numel() < scores.numel()
+    if loss in _CLASSIFYING or (loss is None and are_labels):
+        add_up = scores.ndim == 2 and scores.min() >= 0 and torch.allclose(scores.sum(1).float(), torch.ones(1))
+        return "sequences" if scores.ndim > 2 else "class probabilities" if add_up else "class logits"
+    if loss is F.binary_cross_entropy and torch.equal(given.flatten(), scores.flatten()):
+        return "probabilities"
+    return "logits" if loss in (F.binary_cross_entropy, F.binary_cross_entropy_with_logits) else "values"
 
 
 def differ_in_unit_axes(one: Any, other: Any) -> bool:

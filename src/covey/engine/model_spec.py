@@ -60,6 +60,19 @@ class _Factory:
         return module
 
 
+def own_module(model: Callable[[], Any]) -> nn.Module:
+    """Builds a module that nobody else holds, although the user's function may return the same one each time."""
+    factory = _Factory((lambda: model) if isinstance(model, nn.Module) else model, Key(0), None)
+    module = factory.call_function()
+    if getattr(model, "is_copyable", False):
+        return module
+    return (_copy(module) if _share_tensors(module, factory.call_function()) else module).cpu()
+
+
+def _share_tensors(one: nn.Module, other: nn.Module) -> bool:
+    return not set(map(id, one.parameters())).isdisjoint(map(id, other.parameters()))
+
+
 def _copy(module: nn.Module, hollow: Iterable[Tensor] = ()) -> nn.Module:
     """Copies a module, with empty parameters in place of the `hollow` ones."""
     attributes = (value for layer in module.modules() for value in vars(layer).values())
@@ -165,9 +178,7 @@ def _tried(
         if not any(map(is_lazy, chain(first.parameters(), first.buffers()))):
             check_size(layout_of(first))
         second = factory.call_function()
-    return replace(
-        factory, reuses_tensors=not set(map(id, first.parameters())).isdisjoint(map(id, second.parameters()))
-    )
+    return replace(factory, reuses_tensors=_share_tensors(first, second))
 
 
 def _large(module: nn.Module, slots: Iterable[Slot]) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from covey.core.references import name_of
 from covey.core.tree import map_leaves, outline, to_device
 from covey.core.types import Loss
 from covey.engine.device import CPU, loss_on_device
-from covey.engine.losses import IGNORED, LossWatch
+from covey.engine.losses import IGNORED, LossWatch, Outputs
 from covey.errors import DataError, SettingsError
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -42,6 +42,7 @@ class Conventions:
     """Whether the inputs are a list with an entry for each example, which must not be unpacked into arguments."""
     has_dense_rows: bool = True
     """Whether a batch is dense tensors with a row for each example, so that batches can be joined and cut."""
+    outputs: Outputs | None = None
 
 
 class BatchLoss(NamedTuple):

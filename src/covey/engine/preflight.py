@@ -23,7 +23,7 @@ from covey.data.sites import Sites
 from covey.engine.blame import blamed_on
 from covey.engine.evaluation import accuracy, accuracy_in_loss, metric_values
 from covey.engine.job import Job
-from covey.engine.losses import IGNORED, LossWatch
+from covey.engine.losses import IGNORED, LossWatch, Outputs, outputs_of
 from covey.engine.objective import Conventions, as_pair, returned_loss
 from covey.engine.replica import Replica
 from covey.engine.trial import first_readable, largest_clients
@@ -71,11 +71,14 @@ def measure_conventions(job: Job, replica: Replica, weights: Weights) -> Convent
     replica.reset(weights)
     replica.module.eval()
 
-    def watched(conventions: Conventions) -> list[tuple[Tensor, LossWatch]]:
+    def watched(conventions: Conventions) -> list[tuple[Tensor, LossWatch, Outputs]]:
         objective = replace(job, conventions=conventions).objective()
+        losses = []
         with forked_globals(_KEY), replica.generators.following(_KEY):
-            prepared = map(objective.prepare, cloned(batches))
-            return [objective.watched_loss(objective.forward(replica.module, x), y) for x, y in prepared]
+            for inputs, targets in map(objective.prepare, cloned(batches)):
+                value, watch = objective.watched_loss(output := objective.forward(replica.module, inputs), targets)
+                losses.append((value, watch, outputs_of(output, targets, watch)))
+        return losses
 
     try:
         if job.loss is F.cross_entropy and isinstance(batches[0][0], Mapping) and "labels" in batches[0][0]:
@@ -91,12 +94,13 @@ def measure_conventions(job: Job, replica: Replica, weights: Weights) -> Convent
         if is_out_of_memory(error):
             raise
         return conventions
-    (whole, *parts), watch = [float(value) for value, _ in losses], losses[0][1]
+    (whole, *parts), watch = [float(value) for value, *_ in losses], losses[0][1]
     adds_up = bool(parts) and abs(whole) > max(map(abs, parts)) and math.isclose(whole, sum(parts), rel_tol=0.05)
     return replace(
         conventions,
         ignored=watch.classifications[0].ignored if watch.classifications else stated,
         loss_is_sum=any(losses[0][0] is total for total in watch.sums) or (adds_up and not watch.has_mean),
+        outputs=losses[0][2],
     )
 
 

@@ -130,7 +130,11 @@ def prepare(settings: ExperimentSettings, options: RunOptions | None = None) -> 
     evaluation, batch_size = settings.evaluation, settings._task and settings._task.evaluation_batch_size
     if batch_size and "batch_size" not in evaluation.model_fields_set:
         evaluation = evaluation.replace(batch_size=batch_size)
-    return Prepared(job, weights, server, trusted, evaluation, evaluated, first_loss, recorded, settings._source, start)
+    given = {"train": settings.data, "test": settings.test, "validation": settings.validation}
+    splits = {split: data for split, data in given.items() if data is not None}
+    return Prepared(
+        job, weights, server, trusted, evaluation, evaluated, first_loss, recorded, settings._source, start, splits
+    )
 
 
 def _to_send(changed: dict[Slot, Tensor], settings: ExperimentSettings) -> dict[Slot, Tensor]:

@@ -66,26 +66,27 @@ def worst_decile(values: Sequence[float], metric: str) -> float:
     return fmean(sorted(values, reverse=is_cost(metric))[: math.ceil(len(values) / 10)])
 
 
-def _better_off(method: Method, metric: str) -> str:
-    better = sum(value < alone if is_cost(metric) else value > alone for alone, value in method.pairs)
-    return f"{better:,} of {len(method.pairs):,}" if method.pairs else ""
+def _better_off(method: Method, metric: str, sign: int = 1) -> str:
+    """Counts the clients that do better than alone, or with the sign -1 worse."""
+    count = sum(sign * (alone - value if is_cost(metric) else value - alone) > 0 for alone, value in method.pairs)
+    return f"{count:,} of {len(method.pairs):,}" if method.pairs else ""
 
 
 def tables(study: Study, metric: str) -> dict[str, Table]:
     """Returns a summary over clients for each method, and unless they are too many each client under each method."""
     if not (methods := methods_of(study, metric)):
         return {}
-    head = ["method", "mean over clients", "median", "worst decile", "better than alone"]
+    head = ["method", "mean over clients", "median", "worst decile", "better than alone", "worse"]
     statistics = (fmean, median, functools.partial(worst_decile, metric=metric))
     rows: list[list[Cell]] = [
         [
             method.name or study.title,
             *([statistic(list(seed.values())) for seed in method.seeds] for statistic in statistics),
-            _better_off(method, metric),
+            *(_better_off(method, metric, sign) for sign in (1, -1)),
         ]
         for method in methods
     ]
-    width = len(head) if any(method.pairs for method in methods) else -1
+    width = len(head) if any(method.pairs for method in methods) else -2
     summary = {"over-clients": Table(head[:width], [row[:width] for row in rows])}
     if len(clients := study.clients) > _MOST_ROWS:
         return summary
@@ -152,7 +153,7 @@ def _draw_boxes(methods: Sequence[Method], values: Sequence[Sequence[float]], la
     for row, (method, column) in enumerate(zip(methods, values, strict=True)):
         points, is_few = _sample(column), len(column) <= FEW_CLIENTS
         rows = row + Key(0).rng().uniform(-0.25, 0.25, len(points))
-        axes.scatter(points, rows, 18 if is_few else 5, method.colour, alpha=1 if is_few else 0.3, linewidths=0)
+        axes.scatter(points, rows, 18 if is_few else 5, method.colour, alpha=1 if is_few else 0.45, linewidths=0)
         if not is_few:
             low, first, middle, third, high = np.percentile(column, [10, 25, 50, 75, 90])
             axes.hlines([row, row], [low, third], [first, high], "black", linewidth=0.8)

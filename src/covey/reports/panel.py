@@ -1,6 +1,7 @@
 """One set of axes, which can stand alone on a page or beside others in a figure."""
 
 import io
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -37,7 +38,9 @@ class Panel(NamedTuple):
 
 def wording(text: str, *, plain: bool = True, most: int = 48) -> str:
     """Makes text fit for an axis label. With `plain`, as for a metric's name, underscores become spaces."""
-    text = printable(text.replace("_", " ") if plain else text)
+    text = printable(
+        re.sub(r"\bau(roc|prc)\b", lambda word: word[0].upper(), text.replace("_", " ")) if plain else text
+    )
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 

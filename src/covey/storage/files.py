@@ -4,7 +4,7 @@ import errno
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -27,14 +27,14 @@ def open_to_write(path: Path, mode: str, *, private: bool) -> BinaryIO:
     return file
 
 
-def replace_whole(path: Path, content: bytes, *, private: bool = False) -> None:
+def replace_whole(path: Path, content: bytes | Iterable[bytes], *, private: bool = False) -> None:
     """Replaces the file atomically, by syncing a temporary file and renaming it. A private file stays private."""
     partial = path.with_name(path.name + PARTIAL)
     private = private or (path.exists() and not path.stat().st_mode & 0o077)
     try:
         partial.unlink(missing_ok=True)
         with open_to_write(partial, "xb", private=private) as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

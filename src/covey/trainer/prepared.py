@@ -13,7 +13,9 @@ from covey.core import Record, Role, State, Weights
 from covey.core.layout import matches
 from covey.core.part import Count, NonNegative, describe
 from covey.data import FederatedData
+from covey.data.encoding import Encoder
 from covey.data.recipes import recipe_of
+from covey.data.views import Mapped
 from covey.engine.blame import needing_memory
 from covey.engine.evaluation import Evaluation
 from covey.engine.job import Job
@@ -29,6 +31,8 @@ from covey.runs.client_metrics import ClientMetrics
 from covey.runs.exposure import Exposure, exposure_of, overlaps
 from covey.runs.fingerprint import RunFingerprint
 from covey.runs.folder import CONTINUE_ADVICE
+from covey.runs.prediction.interface import Interface
+from covey.runs.prediction.preprocessing import Preprocessing, interface_of, steps_of
 from covey.runs.protection import PrivacyScope
 from covey.runs.saved import Lineage, SavedModel
 from covey.runtime.allowance import release_freed
@@ -91,6 +95,8 @@ class Prepared:
     """The experiment file that it came from, if any."""
     start: SavedModel
     """The model that it starts from. It has no tensors if training starts from scratch."""
+    given: Mapping[str, FederatedData]
+    """The training and held-out splits, before the task has prepared them."""
 
     @cached_property
     def lineage(self) -> Lineage:
@@ -110,6 +116,42 @@ class Prepared:
         sizes = {name: getattr(model, name) for name in ("input_shape", "outputs")} if isinstance(model, Sized) else {}
         local = ("*",) if self.is_alone or self.job.rule.personal else self.settings["local"]
         return Lineage(recipe, sizes, local, earlier.spent, exposed)
+
+    @cached_property
+    def _typical_split(self) -> str:
+        """The split whose preprocessing new rows get. Held-out data is not augmented, but may come encoded by hand."""
+        held_out = [split for split in self.given if split != "train"]
+        is_encoded = {
+            split: any(isinstance(step, Encoder) for step in steps_of(data)) for split, data in self.given.items()
+        }
+        return next((split for split in held_out if is_encoded[split] >= is_encoded["train"]), "train")
+
+    @cached_property
+    def _typical_data(self) -> FederatedData:
+        """That split as it was given, without an experiment file's augmentation."""
+        data, table = self.given[self._typical_split], (self.source or {}).get("table", {}).get("data", {})
+        return (
+            data._source
+            if self._typical_split == "train" and table.get("augment") and isinstance(data, Mapped)
+            else data
+        )
+
+    @cached_property
+    def interface(self) -> Interface | None:
+        """What the model takes and gives. An aggregator has no data to see that on."""
+        if self.job.is_elsewhere:
+            return None
+        task, outputs = self.settings["task"], self.job.conventions.outputs or "values"
+        prepared = self.job.splits[self._typical_split] if task else self._typical_data
+        return interface_of(self._typical_data, prepared, task, outputs)
+
+    def preprocessing(self) -> Preprocessing:
+        task, data = self.settings["task"], self._typical_data
+        if not self.interface:
+            raise SettingsError("An aggregator has seen no data. Predict with covey.open_run(folder), from its plan.")
+        return Preprocessing(
+            self.interface, lambda: steps_of(task.prepare(data, training=False) if task else data), task
+        )
 
     @cached_property
     def exposure(self) -> Exposure:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from covey.core.base_model import BaseModel
+from covey.core.part import describe
 from covey.core.types import in_order
 from covey.engine.plan import EnginePlan
 from covey.engine.trial import first_readable
@@ -84,6 +85,7 @@ def start_in(folder: RunFolder, prepared: Prepared, options: RunOptions) -> Star
     # The recipe names clients, and what preprocessing has learnt of their data.
     recipe = start.lineage.recipe
     names_data = recipe.get("cuts") or recipe.get("preprocessing") or recipe.get("task", {}).get("classes")
+    names_data = names_data or (prepared.interface and prepared.interface.classes)
     folder.write_manifest(details | prepared.identity.manifest(), private=is_private or bool(names_data))
     folder.claim(METRICS, CHECKPOINTS)
     if is_private:
@@ -212,6 +214,7 @@ def _details(prepared: Prepared, rounds: int, plan: EnginePlan, resources: Resou
             **{name: version(name) for name in ("covey", "numpy")},
         },
         "file": prepared.source,
+        "interface": prepared.interface and describe(prepared.interface, defaults=False),
         "attackers": in_order(prepared.job.attackers),
         **(numbered if prepared.evaluation.per_client else {}),
         **({"base_model": asdict(base)} if base else {}),

@@ -83,7 +83,7 @@ class RunStorage:
             self.saved_round = state.round
         # A resumed run may have been killed between its checkpoint and its model.
         if result and state.round > self._model_round:
-            self.folder.write_model(result.model, result._model_spec.saving, result._saved.lineage.notes)
+            self.folder.write_model(result.model, result._saving, result._saved.lineage.notes)
             self._model_round = state.round
         if self._saved_client_metrics < self.client_metrics.round <= state.round:
             self.folder.write_client_metrics(self.client_metrics)

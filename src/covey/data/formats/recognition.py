@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from covey.data import images
 from covey.data.formats.archives import decompressed, extracted, is_compressed, plain_name, unpacked
@@ -56,8 +57,37 @@ _WEAK = _KINDS[_KINDS.index("workbook") :]
 """Files of these kinds often lie above a dataset, so they count only if no subfolder holds one."""
 
 
+class Found(NamedTuple):
+    kind: str
+    root: Path
+    names: list[str]
+    others: list[str]
+    """Tables in other formats or in subfolders, which may be further parts of the same one."""
+
+    @property
+    def tables(self) -> tuple[list[Path], list[Path]] | None:
+        files, others = ([self.root / name for name in names] for names in (self.names, self.others))
+        return (files, others) if self.kind in _TABLES else None
+
+
 def recognize(path: Path, options: Reading) -> Splits:
-    """Opens the dataset that `path` names, and warns of each of its files that is not part of that dataset."""
+    """Opens the dataset that `path` names."""
+    kind, root, names, _ = found = find_files(path, options)
+    if kind == "TFRecord":
+        from covey.data.formats.tfrecord import open_tfrecords
+
+        return open_tfrecords(root, names, options)
+    if kind == "image":
+        return _image_folders(path, names, options)
+    if found.tables:
+        from covey.data.formats.tables.files import open_tables
+
+        return open_tables(path, *found.tables, options)
+    return _open(kind, path, [root / name for name in names], options)
+
+
+def find_files(path: Path, options: Reading) -> Found:
+    """Returns the files of the dataset that `path` names, and warns of each that is not part of that dataset."""
     if path.is_dir() and (index := [name for name in file_names(path) if _kind_by_name(name) in ("store", "FLAIR")]):
         root, names = path, index  # which spares a walk through all their files
     else:
@@ -83,17 +113,7 @@ def recognize(path: Path, options: Reading) -> Splits:
             "Left out %d file%s of %s, beside its %s files: %s",
             *(len(unread), "s" * (len(unread) > 1), path, "table" if kind in _TABLES else kind, shown),
         )
-    if kind == "TFRecord":
-        from covey.data.formats.tfrecord import open_tfrecords
-
-        return open_tfrecords(root, chosen, options)
-    if kind == "image":
-        return _image_folders(path, chosen, options)
-    if kind in _TABLES:
-        from covey.data.formats.tables.files import open_tables
-
-        return open_tables(path, [root / name for name in chosen], [root / name for name in others], options)
-    return _open(kind, path, [root / name for name in chosen], options)
+    return Found(kind, root, chosen, others)
 
 
 def _rank(kind: str, files: dict[str, list[str]]) -> tuple[bool, int, int]:

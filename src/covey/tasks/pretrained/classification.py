@@ -171,9 +171,12 @@ class TextClassification(_Classification, TextTask):
 class _Texts(TextEncoder):
     def __init__(self, tokenizer: Any, max_length: int, columns: Sequence[str], labels: _Labels) -> None:
         super().__init__(tokenizer, max_length)
-        self._columns, self._labels = columns, labels
+        self.columns, self._labels = columns, labels
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
+        return self.inputs(batch), self._labels(batch)
+
+    def inputs(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         encodings = [self.encode(*texts, truncates=True) for texts in self._rows(batch)]
         inputs = {
             "input_ids": padded([encoding.ids for encoding in encodings], self.tokenizer.pad_token_id),
@@ -181,14 +184,14 @@ class _Texts(TextEncoder):
         }
         if "token_type_ids" in self.tokenizer.model_input_names:
             inputs["token_type_ids"] = padded([encoding.type_ids for encoding in encodings], 0)
-        return inputs, self._labels(batch)
+        return inputs
 
     def measure(self, batch: Mapping[str, Any]) -> Iterable[tuple[int, bool]]:
         self._labels(batch)  # so that a bad one shows before round 1
         return ((len(self.encode(*texts)), True) for texts in self._rows(batch))
 
     def _rows(self, batch: Mapping[str, Any]) -> Iterable[tuple[str, ...]]:
-        return zip(*([as_text(cell, name) for cell in batch[name]] for name in self._columns), strict=True)
+        return zip(*([as_text(cell, name) for cell in batch[name]] for name in self.columns), strict=True)
 
 
 class ImageClassification(_Classification):
@@ -202,9 +205,8 @@ class ImageClassification(_Classification):
     image: str = "image"
 
     def prepare(self, data: FederatedData, *, training: bool) -> FederatedData:
-        return _Processed(
-            self._with_columns(data), self.image, self._preprocessor, self._labels(data), getattr(torch, self.dtype)
-        )
+        encoder = _Pictures(self.image, self._preprocessor, getattr(torch, self.dtype))
+        return _Processed(self._with_columns(data), encoder, self._labels(data))
 
     @cached_property
     def _preprocessor(self) -> Any:
@@ -223,32 +225,41 @@ class ImageClassification(_Classification):
         return data.select(self.columns(data, [self.image, self.label]))
 
 
-class _Processed(DataView):
-    """Reads the images one by one, so that each reaches the processor at its own size."""
+class _Pictures:
+    takes_any_size = True
 
-    def __init__(self, source: FederatedData, column: str, processor: Any, labels: _Labels, dtype: torch.dtype) -> None:
-        super().__init__(source)
-        self._column, self._processor, self._labels, self._dtype = column, processor, labels, dtype
+    def __init__(self, column: str, processor: Any, dtype: torch.dtype) -> None:
+        self.columns, self.processor, self._dtype = (column,), processor, dtype
 
-    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
-        examples = [self._source.read(client, rows[index : index + 1], key.fold(index)) for index in range(len(rows))]
-        pixels = self._processor([self._picture(example[self._column]) for example in examples], return_tensors="pt")
-        with locating(self._source):
-            return {"pixel_values": pixels["pixel_values"].to(self._dtype)}, torch.cat(
-                list(map(self._labels, examples))
-            )
+    def inputs(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        pictures = [self._picture(image) for image in batch[self.columns[0]]]
+        return {"pixel_values": self.processor(pictures, return_tensors="pt")["pixel_values"].to(self._dtype)}
 
-    def _picture(self, column: Any) -> Image.Image:
-        if isinstance(column[0], Image.Image):
-            return column[0].convert("RGB")
-        is_image = isinstance(column, Tensor) and column.ndim in (3, 4)
-        pixels = as_numbers(column)[0, :3] if is_image else None
+    def _picture(self, image: Any) -> Image.Image:
+        if isinstance(image, Image.Image):
+            return image.convert("RGB")
+        pixels = as_numbers(image[None])[0, :3] if isinstance(image, Tensor) and image.ndim in (2, 3) else None
         if pixels is None or len(pixels) == 2 or not 0 <= pixels.min() <= pixels.max() <= 1:
             raise DataError(
-                f"The column {self._column!r} should hold images: files, bytes from 0 to 255, or floats from 0 to 1, "
-                "with a height and a width. Leave normalising to the model's processor."
+                f"The column {self.columns[0]!r} should hold images: files, bytes from 0 to 255, or floats from 0 to "
+                "1, with a height and a width. Leave normalising to the model's processor."
             )
         return Image.fromarray(pixels.mul(255).round().byte().expand(3, -1, -1).permute(1, 2, 0).numpy())
 
+
+class _Processed(DataView):
+    """Reads the images one by one, so that each reaches the processor at its own size."""
+
+    def __init__(self, source: FederatedData, encoder: _Pictures, labels: _Labels) -> None:
+        super().__init__(source)
+        self._function, self._labels = encoder, labels
+
+    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
+        examples = [self._source.read(client, rows[index : index + 1], key.fold(index)) for index in range(len(rows))]
+        [column] = self._function.columns
+        inputs = self._function.inputs({column: [example[column][0] for example in examples]})
+        with locating(self._source):
+            return inputs, torch.cat(list(map(self._labels, examples)))
+
     def _facts(self) -> Iterable[Any]:
-        return [self._source, self._processor.to_json_string()]
+        return [self._source, self._function.processor.to_json_string()]

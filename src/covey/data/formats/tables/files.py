@@ -35,7 +35,7 @@ def open_tables(path: Path, files: Sequence[Path], others: Sequence[Path], optio
     options.only(f"{' and '.join(formats)} files", *common, *allowed)
 
     def fill(store: StoreWriter) -> None:
-        reasons = _reasons_to_leave_out(files, others, options)
+        reasons = reasons_to_leave_out(files, others, options)
         splits = place(sorted([*files, *(file for file in others if file not in reasons)]))
         if options.client is None:
             for clients_by_file in splits.values():
@@ -45,7 +45,7 @@ def open_tables(path: Path, files: Sequence[Path], others: Sequence[Path], optio
                             f"{times} files of {path} would be the one client {client!r}. Remove or rename some."
                         )
         parts = (
-            replace(_read(file, options), split=split, client=client)
+            replace(read_part(file, options), split=split, client=client)
             for split, clients_by_file in splits.items()
             for file, client in clients_by_file.items()
         )
@@ -57,7 +57,7 @@ def open_tables(path: Path, files: Sequence[Path], others: Sequence[Path], optio
     return imported(format, path, [*files, *others], options, fill, revision=2)
 
 
-def _reasons_to_leave_out(files: Sequence[Path], others: Sequence[Path], options: Reading) -> dict[Path, str]:
+def reasons_to_leave_out(files: Sequence[Path], others: Sequence[Path], options: Reading) -> dict[Path, str]:
     """Finds among `others` the copies of a file, and what is not this table: notes, code books and results."""
     root = common_folder([*files, *others])
     known: dict[tuple[str | None, str], Path] = {}
@@ -81,7 +81,9 @@ def _reasons_to_leave_out(files: Sequence[Path], others: Sequence[Path], options
 
 
 def _columns(file: Path, options: Reading) -> set[str]:
-    return {folded_name(name) for name in getattr(next(iter(_read(file, options).tables), None), "column_names", ())}
+    return {
+        folded_name(name) for name in getattr(next(iter(read_part(file, options).tables), None), "column_names", ())
+    }
 
 
 def _format(file: Path) -> str:
@@ -89,7 +91,7 @@ def _format(file: Path) -> str:
     return next((format for format, suffixes in _SUFFIXES.items() if re.fullmatch(suffixes, suffix)), "CSV")
 
 
-def _read(file: Path, options: Reading) -> Part:
+def read_part(file: Path, options: Reading) -> Part:
     if (format := _format(file)) == "spreadsheet":
         from covey.data.formats.tables.workbooks import read_workbook
 

@@ -1,0 +1,166 @@
+"""Runs a model over raw rows, and says which of them it had to treat specially."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from covey.core import Key
+from covey.core.randomness import forked_globals
+from covey.core.references import users_traceback
+from covey.core.tree import logits_of, map_tensors, outline
+from covey.data.encoding import Encoder
+from covey.data.locating import CellError, listed
+from covey.engine.losses import Outputs
+from covey.engine.objective import call
+from covey.errors import DataError, SettingsError
+from covey.runs.prediction.interface import INPUTS
+from covey.runs.prediction.preprocessing import Preprocessing
+from covey.runs.prediction.rows import RawBatch, Request, read_rows
+from covey.runs.prediction.standalone import columns_of
+
+logger = logging.getLogger("covey")
+
+Predictions: TypeAlias = dict[str, NDArray[Any]]
+_MOST_NAMED = 1000
+
+
+def results_of(model: nn.Module, inputs: Any, outputs: Outputs) -> Tensor:
+    """Returns a row for each example: its classes' probabilities, its labels', or the values predicted."""
+    floats = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+    if len(floats) == 1:
+        [dtype] = floats
+        inputs = map_tensors(lambda leaf: leaf.to(dtype) if leaf.is_floating_point() else leaf, inputs)
+    scores = logits_of(output := call(model, inputs))
+    if not isinstance(scores, Tensor) or not scores.ndim:
+        raise SettingsError(
+            f"Predicting needs one tensor from the model, which returns {outline(output)}. Use run.model."
+        )
+    if scores.ndim > 2 and outputs.startswith("class"):
+        refuse_sequences("sequences")
+    scores = scores.reshape(scores.shape[0], -1).to(torch.promote_types(scores.dtype, torch.float32))
+    return scores.softmax(1) if outputs == "class logits" else scores.sigmoid() if outputs == "logits" else scores
+
+
+def refuse_sequences(outputs: Outputs) -> None:
+    if outputs == "sequences":
+        raise SettingsError(
+            "This model has a class for every token or pixel, which makes no table of predictions. Use run.model, or "
+            "for a language model the `generate` of its export."
+        )
+
+
+def predict(model: nn.Module, rows: Any, request: Request) -> Iterator[Predictions]:
+    preprocessing, interface = request.preprocessing, request.preprocessing.interface
+    refuse_sequences(interface.outputs)
+    batches, notes = read_rows(rows, request), _Notes(request)
+    for batch in batches:
+        is_whole = notes.review(batch)
+        try:
+            results = _results(model, preprocessing, batch, is_whole)
+        except CellError as error:
+            raise DataError(f"{_place(error, chain([batch], batches))}{error}") from None
+        notes.count("a result that is not finite", is_whole & ~np.isfinite(results).all(1), batch)
+        columns = columns_of(results, interface.outputs, interface.classes)
+        if taken := columns.keys() & batch.kept.keys():
+            raise SettingsError(f"The column {min(taken)!r} cannot be kept, since the result has one of that name.")
+        yield {name: np.fromiter(values, object) for name, values in batch.kept.items()} | columns
+    notes.report()
+
+
+@torch.no_grad()
+def _results(
+    model: nn.Module, preprocessing: Preprocessing, batch: RawBatch, is_whole: NDArray[np.bool_]
+) -> NDArray[Any]:
+    """A row that is not whole goes through with a value in each gap, and its results are then struck out."""
+    columns = batch.columns if is_whole.all() else {name: _filled(values) for name, values in batch.columns.items()}
+    with forked_globals(Key(0)):
+        inputs = columns[INPUTS] if batch.is_prepared else preprocessing(columns, batch.rows)
+        try:
+            results = results_of(model, inputs, preprocessing.interface.outputs)
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            absent = [name for name in preprocessing.columns if name not in columns and not batch.is_prepared]
+            lack = f" The rows have no {', '.join(map(repr, absent[:5]))}." if absent else ""
+            raise DataError(f"The model cannot take {outline(inputs)}.{lack}\n{users_traceback(error)}") from error
+    if len(results) != batch.rows:
+        raise SettingsError(f"The model gives {len(results)} rows for {batch.rows} examples. Use run.model.")
+    return np.where(is_whole[:, None], results.numpy(), np.nan).astype(results.numpy().dtype)
+
+
+def _filled(values: Any) -> Any:
+    if isinstance(values, Tensor):
+        return values.where(~values.isnan(), 0)
+    return ["" if value is None else value for value in values]
+
+
+def _place(error: CellError, batches: Iterable[RawBatch]) -> str:
+    """One bad cell makes a whole column text, so it may lie in a later batch."""
+    for batch in batches:
+        for row, cell in enumerate(listed(batch.columns.get(error.column, []))):
+            if not isinstance(cell, list) and error.test(cell):
+                return f"{batch.where(row)} has {cell!r}: "
+    return ""
+
+
+class _Notes:
+    """Counts the rows that get no prediction and the categories that training never saw, to warn of each once."""
+
+    def __init__(self, request: Request) -> None:
+        encoder = request.preprocessing.encoder
+        self._categories: Mapping[str, Mapping[Any, int]] = {}
+        self._required = {*request.reading.require, *(encoder.columns if encoder else ())}
+        if isinstance(encoder, Encoder):
+            self._categories = {name: encoder.vocabularies[name] for name in encoder.settings.categories}
+            filled = self._categories if encoder.settings.missing == "refuse" else encoder.columns
+            self._required -= set(filled) - set(request.reading.require)
+        self._blank, self._unseen = Counter[str](), defaultdict[str, Counter[Any]](Counter)
+        self._firsts: dict[str, str] = {}
+
+    def review(self, batch: RawBatch) -> NDArray[np.bool_]:
+        """Returns which rows have every value that the run's training rows had to have."""
+        is_whole = np.ones(batch.rows, bool)
+        for name, values in batch.columns.items():
+            if name in self._required:
+                if isinstance(values, Tensor):
+                    gaps = values.isnan().reshape(batch.rows, -1).any(1).numpy()
+                else:
+                    gaps = np.array([value is None for value in values])
+                self.count(f"no {name!r}", gaps & is_whole, batch)
+                is_whole &= ~gaps
+            if known := self._categories.get(name):
+                for row, value in enumerate(listed(values)):
+                    if value is not None and known[value] < 0:
+                        seen = self._unseen[name]
+                        seen[value if value in seen or len(seen) < _MOST_NAMED else "..."] += 1
+                        self._firsts.setdefault(name, batch.where(row))
+        return is_whole
+
+    def count(self, what: str, marked: NDArray[np.bool_], batch: RawBatch) -> None:
+        if marked.any():
+            self._blank[what] += int(marked.sum())
+            self._firsts.setdefault(what, batch.where(int(marked.argmax())))
+
+    def report(self) -> None:
+        for name, seen in self._unseen.items():
+            logger.warning(
+                "The column %r has values that training never saw: %s. They count as none of its categories. "
+                "First in %s.",
+                name,
+                ", ".join(f"{value!r} ({_rows(count)})" for value, count in seen.most_common(5))
+                + ", ..." * (len(seen) > 5),
+                self._firsts[name],
+            )
+        for what, count in self._blank.items():
+            logger.warning(
+                "There is no prediction for %s with %s. First in %s.", _rows(count), what, self._firsts[what]
+            )
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count > 1)}"
