@@ -137,3 +137,10 @@ def test_the_manuals_own_parts_agree_with_a_plain_loop():
     assert not torch.allclose(trained(), clipped)
     torch.testing.assert_close(trained(server=page["Lion"](lr=0.01)), lion)
     torch.testing.assert_close(trained(client=page["FairGradient"]()), fair)
+
+
+def test_every_variant_of_the_personalization_example_trains(real_data, tmp_path):
+    overrides = ["grid.seed=[0]", f"data.source={real_data / 'femnist-leaf-gz'}", "data.max_examples=10"]
+    file, alone = ROOT / "examples/files/femnist-personalization.toml", covey.Resources(workers=1)
+    results = covey.sweep(file, tmp_path, rounds=1, overrides=overrides, resources=alone)
+    assert [row["status"] for row in results] == ["done"] * 6

@@ -124,6 +124,7 @@ def test_the_reported_metrics_are_those_of_transformers_from_the_adapter_and_the
     assert trial.evaluate(tmp_path / "run") == pytest.approx(
         {n: v for n, v in done.metrics.items() if "test" in n}, rel=1e-5
     )
+    assert "for every token" in covey_cli("predict", tmp_path / "run", tmp_path)[2]
     assert "exists" in covey_cli("export", tmp_path / "run", "--out", tmp_path / "merged")[2]
 
 
@@ -444,6 +445,9 @@ def test_a_text_classifier_learns_and_peft_loads_it(kind, engine, tiny, tmp_path
         assert F.cross_entropy(logits, torch.tensor([1, 0, 1, 0, 2, 2])).item() == pytest.approx(
             done.metrics["test_loss"], rel=1e-3
         )
+    (tmp_path / "new.csv").write_text("\n".join(["text,id", *(f"{text},7" for text in rows["a"]["text"])]))
+    for result in (done.predict(rows["a"]["text"]), covey.open_run(done.folder).predict(tmp_path / "new.csv")):
+        assert result["probability_low"] == pytest.approx(logits.softmax(1)[:, 1].tolist(), abs=1e-4)
     assert model.config.id2label == {0: "high", 1: "low", 2: "mid"}
     fewer = {"c": {"text": ["aaa", "mm"], "label": ["low", "mid"]}}  # the saved model keeps its three classes
     expected = F.cross_entropy(logits[[0, 4]], torch.tensor([1, 2])).item()
@@ -520,6 +524,8 @@ def test_an_image_classifier_takes_pictures_of_any_size_through_its_own_processo
     logits = model(**processor(list(pictures.values()), return_tensors="pt")).logits
     labels = torch.tensor([path.parent.name == "red" for path in pictures]).long()
     assert F.cross_entropy(logits, labels).item() == pytest.approx(done.metrics["test_loss"], rel=1e-3)
+    for each, rows in ((done, list(pictures.values())), (covey.open_run(done.folder), list(pictures))):
+        assert each.predict(rows)["probability_red"] == pytest.approx(logits.softmax(1)[:, 1].tolist(), abs=1e-4)
 
 
 def test_an_image_classifier_takes_arrays_but_not_normalised_ones(tiny):

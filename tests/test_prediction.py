@@ -82,7 +82,7 @@ def by_hand(done, rows, model=None):
 
 
 def probabilities(result):
-    return np.stack([result[name] for name in result if name.startswith("probability_")], 1)
+    return np.stack([result[name] for name in result if name.startswith("probability_")], 1).astype(np.float32)
 
 
 def close(found, expected):
@@ -110,7 +110,7 @@ FORMS = {
     "records": lambda rows, _: rows.to_dict("records"),
     "text": lambda rows, _: rows.astype(str).rename(columns={"Weight (kg)": "weight_kg", "age": "AGE"}),
     "csv": _saved(lambda rows, path: rows.to_csv(path, index=False), "new.csv"),
-    "excel-csv": _saved(lambda rows, path: rows.to_csv(path, sep=";", decimal=",", encoding="cp1252"), "new.csv"),
+    "excel-csv": _saved(lambda rows, path: rows.to_csv(path, sep=";", decimal=",", encoding="utf-8-sig"), "new.csv"),
     "parquet": _saved(pd.DataFrame.to_parquet, "new.parquet"),
     "json": _saved(lambda rows, path: rows.to_json(path, orient="records", lines=True), "new.jsonl"),
     "opened": lambda rows, folder: data.open(FORMS["csv"](rows, folder)),
@@ -239,7 +239,7 @@ def test_a_personal_model_predicts_what_its_evaluation_scored(setting, tmp_path,
 def test_a_numbered_client_and_the_best_model_open(tmp_path, covey_cli):
     clients = make_clients([9, 9])
     trial = experiment(model=models.MLP(hidden=[4], batch_norm=True), data=clients, validation=clients, local="norm*")
-    best = covey.callbacks.KeepBest("validation_loss", mode="max")
+    best = covey.callbacks.KeepBest(metric="validation_loss", mode="max")
     done = run(
         trial.replace(client=client.LocalSGD(lr=0.1), evaluation=covey.Evaluation(every=1)),
         4,
@@ -371,17 +371,16 @@ def test_a_built_in_dataset_takes_pictures_arrays_and_datasets(tmp_path):
     levels = (test[0][0][0] * 255).round().byte()
     Image.fromarray(levels.numpy()).convert("RGB").save(tmp_path / "digit.png")
     expected = done.model(levels[None, None] / 255).softmax(1).detach()
-    for rows in (tmp_path / "digit.png", levels[None] / 255, (levels / 255).flatten()[None]):
+    for rows in (tmp_path / "digit.png", levels[None] / 255, levels / 255, (levels / 255).flatten()):
         close(probabilities(opened.predict(rows)), expected)
-    for rows, message in ((levels[None], "floats from 0 to 1"), (levels / 255, "first axis")):
-        with pytest.raises(covey.DataError, match=message):
-            opened.predict(rows)
+    with pytest.raises(covey.DataError, match="floats from 0 to 1"):
+        opened.predict(levels[None])
 
 
 def test_a_task_prepares_new_rows_without_its_augmentation(tmp_path):
     pixels, labels = torch.randint(256, (6, 32, 32, 3), dtype=torch.uint8), torch.arange(6)
     rows = data.write(tmp_path / "store", {"a": {"image": pixels, "label": labels}})
-    trial = experiment(task=covey.tasks.Cifar(classes=10), model=models.MLP(hidden=[]), data=rows)
+    trial = experiment(task=covey.tasks.Cifar100(), model=models.MLP(hidden=[]), data=rows)
     done = run(trial, 1, tmp_path / "run")
     loss = trial.replace(test=rows).evaluate(done)["test_loss"]
     exported = standalone.Model(covey.export(done.folder, tmp_path / "model"))
@@ -402,18 +401,6 @@ def test_a_model_that_cannot_be_traced_is_refused_and_leaves_nothing(tmp_path):
     with pytest.raises(covey.SettingsError, match="cannot trace"):
         covey.export(run(experiment(model=lambda: Branching(6, 3))), tmp_path / "model")
     assert not [*tmp_path.iterdir()]
-
-
-@pytest.mark.parametrize(
-    "folder",
-    sorted(Path(__file__).parent.glob("formats/*/**/model.safetensors")),
-    ids=lambda path: "-".join(path.parts[-3:-1]),
-)
-def test_SCRATCH(folder, tmp_path):
-    opened = covey.open_run(folder.parent)
-    print(opened.round, opened._preprocessing().interface)
-    opened.model
-    assert 0
 
 
 @given(st.text() | st.floats() | st.from_regex(r" ?-?\d\.0*|[A-z_()]+\.?", fullmatch=True))

@@ -1,3 +1,4 @@
+import csv
 import re
 import shutil
 
@@ -6,7 +7,8 @@ import pytest
 from support import experiment, make_clients, run
 
 import covey
-from covey import aggregate, attack, compress, data, privacy
+from covey import aggregate, attack, client, compress, data, privacy
+from covey.reports.naming import labels_of_runs
 
 HOSTILE = '<img src=x onerror="alert(1)">$\\bad$ 病院'
 
@@ -101,7 +103,7 @@ def test_a_page_has_only_the_sections_that_apply(tmp_path, covey_cli):
     ]
     assert "<th>compressor.k</th>" in page.read_text()
     signatures = {(own.suffix, own.read_bytes()[:4]) for own in (tmp_path / "figures").iterdir()}
-    assert signatures == {(".png", b"\x89PNG"), (".pdf", b"%PDF")}
+    assert signatures == {(".png", b"\x89PNG"), (".pdf", b"%PDF"), (".csv", b"run,"), (".tex", b"% Ma")}
     [line] = covey.plot(sparse, "bytes", unprotected=True).axes[0].lines
     assert line.get_xdata().tolist() == pytest.approx([3 * 4 * 4 * 8 / 1e6])
 
@@ -126,7 +128,17 @@ def test_a_browser_loads_the_page_with_no_error_and_no_request(results, tmp_path
     from playwright.sync_api import sync_playwright
 
     file, events = covey.report(results, tmp_path / "report.html"), []
-    assert sections(file) == ["results", "heat", "curves", "rejections", "clients", "resources", "problems", "settings"]
+    assert sections(file) == [
+        "results",
+        "heat",
+        "curves",
+        "distribution",
+        "rejections",
+        "clients",
+        "resources",
+        "problems",
+        "settings",
+    ]
     quiet = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
     with (
         sync_playwright() as driver,
@@ -148,3 +160,77 @@ def test_a_browser_loads_the_page_with_no_error_and_no_request(results, tmp_path
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert HOSTILE in page.inner_text("#settings")
     assert events == []
+
+
+@pytest.fixture(scope="module")
+def methods(tmp_path_factory):
+    train, test = ({f"={at}_%": rows for at, rows in make_clients([12] * 15, seed=seed).items()} for seed in (0, 1))
+    trial = experiment(data=train, test=test, validation=train, evaluation=covey.Evaluation(every=1, per_client=True))
+    variants = {"alone": {"local_only": True}, "A&B": {}, "tuned": {"evaluation.fine_tune": client.LocalSGD(lr=0.5)}}
+    options = {"grid": {"seed": [0, 1]}, "rounds": 3, "resources": covey.Resources(workers=1)}
+    return covey.sweep(trial, tmp_path_factory.mktemp("methods"), variants=variants, **options)
+
+
+def by_seed_and_client(results, variant, metric):
+    cells = (results.folder / row["folder"] / "clients.csv" for row in results if row["variant"] == variant)
+    return np.array([[float(row[metric]) for row in csv.DictReader(file.read_text().splitlines())] for file in cells])
+
+
+def test_each_client_is_held_against_itself_alone(methods):
+    alone, tuned = (
+        by_seed_and_client(methods, "alone", "test_loss"),
+        by_seed_and_client(methods, "tuned", "test_loss_fine_tuned"),
+    )
+    *_, pairs = covey.plot(methods, "alone", metric="test_loss").axes
+    assert pairs.get_title() == "tuned"
+    np.testing.assert_allclose(pairs.collections[0].get_offsets(), np.stack([alone.mean(0), tuned.mean(0)], 1))
+    assert pairs.texts[0].get_text() == f"{(tuned.mean(0) < alone.mean(0)).sum()} of 15 better off"
+    [axes] = covey.plot(methods, "distribution", metric="test_loss").axes
+    assert axes.lines[0].get_xdata()[[0, 2]] == pytest.approx([np.sort(own)[:, -2:].mean() for own in (alone, tuned)])
+
+
+def test_tables_are_saved_as_csv_and_latex_with_names_as_text(methods, tmp_path):
+    for _ in range(2):
+        covey.report(methods, tmp_path / "report.html", metric="test_loss", figures=tmp_path)
+    results, summary, clients = (
+        list(csv.DictReader((tmp_path / f"table-{name}.csv").read_text().splitlines()))
+        for name in ("results", "over-clients", "by-client")
+    )
+    histories = [covey.History(methods.folder / row["folder"]) for row in methods if row["variant"] == "A&B"]
+    best = [min(history, key=lambda line: line["validation_loss"]) for history in histories]
+    expected = [np.mean([line[name] for line in best]) for name in ("round", "test_loss")]
+    assert [float(results[1][name]) for name in ("best round", "test_loss there")] == pytest.approx(expected)
+    losses = by_seed_and_client(methods, "A&B", "test_loss")
+    assert float(summary[1]["median_sd"]) == pytest.approx(np.median(losses, 1).std(ddof=1))
+    assert (clients[3]["client"], float(clients[3]["A&B"])) == ("'=3_%", pytest.approx(losses[:, 3].mean()))
+    assert all(text in (tmp_path / "table-by-client.tex").read_text() for text in (r"& A\&B &", r"=3\_\% & $"))
+    (tmp_path / "table-results.tex").unlink()
+    with pytest.raises(covey.SettingsError, match=r"table-results\.csv exists"):
+        covey.report(methods, tmp_path / "report.html", figures=tmp_path)
+
+
+def test_a_private_runs_clients_are_not_named(tmp_path):
+    clients = {"secret": make_clients([6])[0]}
+    mechanism = privacy.Gaussian(clip=1, noise_multiplier=1, delta=1e-5)
+    trial = experiment(data=clients, test=clients, evaluation=covey.Evaluation(per_client=True))
+    runs = [
+        run(trial.replace(privacy=mechanism), 1, tmp_path / "a"),
+        run(trial.replace(test=make_clients([6])), 1, tmp_path / "b"),
+    ]
+    assert "secret" not in covey.report(runs, tmp_path / "report.html").read_text()
+    assert "secret" in covey.report(runs, tmp_path / "report.html", unprotected=True).read_text()
+
+
+@pytest.mark.parametrize(
+    ("runs", "expected"),
+    [
+        ({"/r/fedavg": (0, "a", 1), "/r/fedbn": (0, "b", 2)}, ["fedavg", "fedbn"]),
+        ({"/r/lr0.1-seed0": (0, "a", 1), "/r/lr0.1-seed1": (1, "a", 1), "/r/x": (0, "b", 1)}, ["lr0.1", "lr0.1", "x"]),
+        ({"/r/a/0": (0, "a", 1), "/r/a/10": (10, "a", 1), "/r/b/0": (0, "b", 1)}, ["a", "a", "b/0"]),
+        ({"/r/old": (0, "a", 1), "/r/new": (0, "a", 1)}, ["old", "new"]),
+        ({f"/r/{kind}{f}": (0, kind, f) for kind in "ab" for f in (1, 2)}, ["a 1", "a 2", "b 1", "b 2"]),
+    ],
+)
+def test_runs_go_by_their_folders_unless_they_fill_a_grid(runs, expected):
+    settings = [(name, dict(zip(["seed", "client", "pooled"], values, strict=True))) for name, values in runs.items()]
+    assert [" ".join(labels.values()) for labels in labels_of_runs(settings)] == expected

@@ -2,7 +2,9 @@
 
 import shutil
 
+import numpy as np
 import pytest
+import torch
 from support import ROOT, files_in, run
 
 import covey
@@ -41,6 +43,30 @@ def test_a_runs_model_brings_its_preprocessing_and_held_out_rows(study):
     assert other_seed.evaluate(study / "sweep" / row["folder"])["test_loss"] == pytest.approx(
         row["test_loss"], rel=1e-5
     )
+
+
+def test_a_run_and_a_federation_that_recorded_no_interface_predict(study):
+    rows, row = {"ward": ["b", "a"], "dose": [3, 1]}, covey.Results("sweep")[0]
+    opened = covey.open_run("run")
+    expected = opened.model(torch.tensor([[3.0, 0, 1], [1, 1, 0]])).softmax(1)[:, 1]
+    assert opened.predict(rows)["probability_yes"] == pytest.approx(expected.tolist())
+    held_out = covey.load("table.toml").experiment.test._source
+    result = covey.open_run(study / "sweep" / row["folder"]).predict(held_out, keep="cured")
+    right = np.where(result["cured"] == "yes", result["probability_yes"], result["probability_no"])
+    assert -np.log(right).mean() == pytest.approx(row["test_loss"], rel=1e-5)
+
+
+def test_variants_of_format_3_are_reported_predicted_with_and_extended(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/formats/variants-3", tmp_path / "moved")
+    shutil.copy(ROOT / "tests/formats/study-1/clinics.csv", folder)
+    results = covey.Results(folder / "sweep")
+    assert "test_auroc by client" in str(results)
+    assert 'id="alone"' in covey.report(results, tmp_path / "report.html").read_text()
+    ditto, north = covey.open_run(results.folder / results[1]["folder"]), {"dose": [2], "ward": ["a"]}
+    assert ditto.predict(north, client="north")["probability_yes"] != ditto.predict(north)["probability_yes"]
+    options = {"rounds": 3, "resources": covey.Resources(workers=1), "progress": False}
+    longer, fresh = (covey.sweep(folder / "sweep.toml", folder / out, **options) for out in ("sweep", "fresh"))
+    assert [row["test_loss"] for row in longer] == pytest.approx([row["test_loss"] for row in fresh], rel=1e-5)
 
 
 def test_a_private_run_goes_on_from_its_epsilon(study):

@@ -177,3 +177,53 @@ def test_a_bad_setting_in_the_sweep_file_is_not_blamed_on_its_base_alone(sweep_f
     file = sweep_file("seed = [0]", head='rounds = "1"')
     status, _, errors = covey_cli("sweep", file, "--out", tmp_path / "out", "--workers=1")
     assert (status, "sweep.toml or its base base.toml: rounds should be a number" in errors) == (2, True)
+
+
+VARIANTS = """
+[variants.plain]
+[variants."two things"]
+server.kind = "sgd"
+client = { kind = "fedprox", lr = 0.2, mu = 1.0 }
+server.momentum = 0.5
+[variants.pooled]
+centralized = true
+"""
+
+
+def test_a_variant_changes_several_settings_under_its_name(sweep_file, tmp_path):
+    results = swept(sweep_file(f"client.batch_size = [3, 5]\n{VARIANTS}"))
+    assert [row["variant"] for row in results] == ["plain"] * 2 + ["two things"] * 2 + ["pooled"] * 2
+    changes = [[], ["client={kind='fedprox', lr=0.2, mu=1.0}", "server.momentum=0.5"], ["centralized=true"]]
+    for row, settings in zip(results[1::2], changes, strict=True):
+        settings = ["server.kind=sgd", *settings, "client.batch_size=5"]
+        assert row["test_loss"] == run(covey.load(tmp_path / "base.toml", settings).experiment, 3).metrics["test_loss"]
+    edited = swept(sweep_file(f"client.batch_size = [3, 5]\n{VARIANTS.replace('mu = 1.0', 'mu = 3.0')}"))
+    assert [one == other for one, other in zip(results, edited, strict=True)] == [True, True, False, False, True, True]
+    assert edited[3]["test_loss"] != results[3]["test_loss"]
+
+
+def test_variants_from_python_need_no_grid_and_may_be_baselines(tmp_path):
+    clients = make_clients([6, 7])
+    trial = experiment(data=clients, test=clients, evaluation=covey.Evaluation(per_client=True))
+    tune = covey.client.LocalSGD(lr=0.3)
+    variants = {"alone": {"local_only": True, "client.lr": 0.3}, "tuned": {"evaluation.fine_tune": tune}}
+    results = covey.sweep(trial, tmp_path, variants=variants, rounds=2, resources=covey.Resources(workers=1))
+    alone = run(trial.replace(client=trial.client.replace(lr=0.3)).local_only(), 2)
+    assert dict(results.client_metrics(0)) == dict(alone.client_metrics)
+    tuned = results.client_metrics(1).column("test_accuracy_fine_tuned")
+    assert str(results).splitlines()[-1].split() == ["tuned", *(f"{value:.4g}" for value in tuned.values())]
+    assert "after fine-tuning" in str(results)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("client.lr = [1, 2]\n[variants.a]\nclient.lr = 3", "Both the grid and the variant 'a' set client.lr"),
+        ('client = [{kind = "gradient"}]\n[variants.a]\nclient.lr = 3', "Both the grid and the variant 'a' set client"),
+        ("[variants.a]\nlocall = []", "no setting. Did you mean 'local'"),
+        ("[variants]\nlocal = []", "Each variant is a name with a table"),
+    ],
+)
+def test_unclear_variants_are_refused(text, message, sweep_file):
+    with pytest.raises(covey.SettingsError, match=message):
+        swept(sweep_file(text))

@@ -207,19 +207,22 @@ class _Recorded:
         settings, task, fitted, source = self.manifest["settings"], self.task, self._supervised, self._data
         model = settings["model"] if isinstance(settings["model"], dict) else {}
         shape = tuple(self.saved.lineage.sizes.get("input_shape") or model.get("input_shape") or ())
-        maps = settings.get("data", {}).get("map", ["map"] if source and source.map else [])
+        described = settings.get("test") or settings.get("validation") or settings.get("data") or {}
+        maps = [name for name in described.get("map", ()) if "FederatedData.select" not in str(name)]
+        has_map = bool(source.map or len(maps) > bool(source.augment) if source else maps)
         columns: dict[str, Column] = {}
         if isinstance(task, Pretrained):
             image = {task.image: Column(dtype="uint8", shape=(8, 8, 3))} if hasattr(task, "image") else {}
             columns = dict.fromkeys(task.text_columns, Column()) | image
-        elif task or maps:
+        elif task or has_map:
             raise SettingsError(
                 f"{self.folder} does not record the columns that its {'task' if task else 'map'} reads. Predict from a "
                 f"run on some such data that starts from it, with weights = {str(self.folder)!r}; or use run.model."
             )
         elif not fitted:
             is_picture = bool(source and source.source in IN_MEMORY)
-            columns = {INPUTS: Column.of(torch.zeros(1, *shape), is_unit_picture=is_picture), TARGETS: Column()}
+            inputs = Column.of(torch.zeros(1, *shape), is_unit_picture=is_picture) if shape else Column()
+            columns = {INPUTS: inputs, TARGETS: Column()}
         elif len(shape) == 3 and fitted.features:
             pixels = torch.zeros(1, *shape[1:], shape[0], dtype=torch.uint8).squeeze(3)
             columns = {fitted.features[0]: Column.of(pixels)}

@@ -61,7 +61,8 @@ def write_program(model: nn.Module, preprocessing: Preprocessing, folder: Path) 
     with torch.no_grad():
         expected = results_of(model, preprocessing(raw, 5), interface.outputs)
     program, one_at_a_time = _exported(_Program(model, preprocessing).eval(), traced)
-    torch.export.save(program, folder / "model.pt2")
+    with _quietly():
+        torch.export.save(program, folder / "model.pt2")
     about = {
         "columns": forms,
         "is_named": interface.is_named,
@@ -102,7 +103,7 @@ def _forms(preprocessing: Preprocessing) -> dict[str, dict[str, Any]]:
             whole, without = (_inputs(preprocessing, forms, chosen) for chosen in (forms, fewer))
             forms = fewer if fewer and whole == without else forms
     if text := [name for name, form in forms.items() if form.get("dtype") == "text"]:
-        raise SettingsError(f"torch.export takes only tensors, and {text[0]!r} is none. {_INSTEAD}")
+        raise SettingsError(f"An exported model takes tensors of known shapes, and {text[0]!r} is none. {_INSTEAD}")
     return forms
 
 

@@ -67,11 +67,11 @@ class Request:
     @functools.cached_property
     def picture(self) -> str | None:
         """The column that takes pictures, if there is just one."""
-        names = [name for name, column in self.columns.items() if self._takes_any_size or (column and column.picture)]
+        names = [name for name, column in self.columns.items() if self.takes_any_size or (column and column.picture)]
         return names[0] if len(names) == 1 else None
 
     @property
-    def _takes_any_size(self) -> bool:
+    def takes_any_size(self) -> bool:
         return any(getattr(step, "takes_any_size", False) for step in self.preprocessing.steps)
 
     def matched(self, present: Iterable[str], place: str) -> dict[str, str]:
@@ -88,7 +88,7 @@ class Request:
     def decoded(self, name: str, sources: Sequence[bytes | str], where: Callable[[int], str]) -> Any:
         """Decodes pictures to the size, the channels and the levels that the run's had."""
         column = self.columns[name]
-        if self._takes_any_size or not (column and column.picture):
+        if self.takes_any_size or not (column and column.picture):
             return [
                 images.decode([source], "RGB", None, functools.partial(_shifted, where, row))[0]
                 for row, source in enumerate(sources)
@@ -163,14 +163,11 @@ def _from_path(given: Any, request: Request) -> Iterator[RawBatch]:
             return tables.from_files(*found, request)
     options = {name: getattr(request.reading, name) for name in ("shapes", "ragged")} | dict(request.options)
     split = options.pop("split", None)
-    if request.picture and (column := request.columns[request.picture]) and not request._takes_any_size:
-        options["image_size"] = column.size if _has_encoded(Dataset(path, **options), split) else None
     dataset = Dataset(path, **options)
-    return _from_data(dataset.open(split or dataset.find("test")), request)
-
-
-def _has_encoded(dataset: Dataset, split: str | None) -> bool:
-    return any("encoded" in kind for kind in dataset.open(split or dataset.find("test")).columns.values())
+    data = dataset.open(split or dataset.find("test"))
+    if request.picture and (column := request.columns[request.picture]) and not request.takes_any_size:
+        data = data._with(_image_size=column.size)
+    return _from_data(data, request)
 
 
 def _from_pictures(pictures: Sequence[Any], names: Sequence[str] | None, request: Request) -> Iterator[RawBatch]:
@@ -190,18 +187,11 @@ def _from_pictures(pictures: Sequence[Any], names: Sequence[str] | None, request
 def _from_tensors(name: str, tree: Any, request: Request) -> Iterator[RawBatch]:
     if request.keep:
         raise SettingsError(f"These rows have no named columns, so {request.keep[0]!r} cannot be kept.")
-    tensors, column = tensors_of(tree), request.columns[name]
-    if (
-        not tensors
-        or not tensors[0].ndim
-        or (
-            column
-            and column.shape
-            and tensors[0].shape == column.shape[-tensors[0].ndim :]
-            and tensors[0].numel() == math.prod(column.shape)
-        )
-    ):
-        raise DataError("The rows need a first axis for the examples. Add one to a single example, as with x[None].")
+    column = request.columns[name]
+    if isinstance(tree, Tensor) and column and column.shape and tree.numel() == math.prod(column.shape):
+        tree = tree[None]  # one example, with or without an axis for examples
+    if not (tensors := tensors_of(tree)) or not tensors[0].ndim:
+        raise DataError("The rows should be tensors with a first axis for the examples.")
     for start in range(0, count := len(tensors[0]), size := request.batch_size):
         where = functools.partial(_shifted, _numbered, start)
         yield RawBatch({name: take_rows(tree, slice(start, start + size))}, min(size, count - start), where)
@@ -210,7 +200,7 @@ def _from_tensors(name: str, tree: Any, request: Request) -> Iterator[RawBatch]:
 def _from_data(data: FederatedData, request: Request) -> Iterator[RawBatch]:
     """Reads client after client, and names each row's client if there are several."""
     is_named, has_steps = request.preprocessing.interface.is_named, bool(steps_of(data))
-    size = 1 if request._takes_any_size and not has_steps else request.batch_size
+    size = 1 if request.takes_any_size and not has_steps else request.batch_size
     for client, count in zip(data.client_ids, data.sizes.tolist(), strict=True):
         for start, batch in zip(range(0, count, size), data.batches(client, size), strict=True):
             rows, where = min(size, count - start), functools.partial(_of_client, client, start)
