@@ -577,7 +577,7 @@ def test_an_adapter_that_would_lack_something_is_not_written_and_nothing_is_lost
     loaded = run(trial.replace(model=None, weights=other_base), 1, tmp_path / "loaded")
     assert not [*tmp_path.rglob("adapter")]
     with pytest.raises(covey.SettingsError, match="model of your own"):
-        covey.export(done, tmp_path / "merged")
+        covey.export(done.folder, tmp_path / "merged")
     for each in (done, loaded):
         assert bits(trial.replace(weights=each.folder).initial_model()) == bits(each.model)
 

@@ -206,7 +206,7 @@ def test_the_rankings_match_scikit_learn_however_the_rows_are_cut(seed, outputs,
 
 
 def test_each_client_has_its_auroc_unless_it_has_one_class(tmp_path):
-    clients = dict(zip(["=1+1", "7", "b,c"], make_clients([30, 40, 10], classes=2).values(), strict=True))
+    clients = dict(zip(["=1+1", "7", "b,c"], make_clients([30, 40, 10], classes=2, seed=1).values(), strict=True))
     clients["b,c"] = clients["b,c"][0], torch.ones(10, dtype=torch.int64)
     trial = experiment(
         model=lambda: nn.Linear(6, 2),
@@ -221,7 +221,7 @@ def test_each_client_has_its_auroc_unless_it_has_one_class(tmp_path):
         return roc_auc_score(targets, done.model(inputs).detach().softmax(1)[:, 1])
 
     expected = {own: auroc(*clients[own]) for own in ("=1+1", "7")}
-    assert done.client_metrics.column("test_auroc") == pytest.approx(expected, abs=2e-3)
+    assert done.client_metrics.column("test_auroc") == pytest.approx(expected)
     assert done.metrics["test_auroc_client_mean"] == pytest.approx(np.mean(list(expected.values())), abs=2e-3)
     pooled = auroc(*map(torch.cat, zip(*clients.values(), strict=True)))
     assert done.metrics["test_auroc"] == pytest.approx(pooled, abs=2e-3)

@@ -28,7 +28,7 @@ from covey.runs.exposure import EVERYTHING
 from covey.runs.files import read_notes
 from covey.runs.folder import BEST, MODEL, RunFolder
 from covey.runs.history import History
-from covey.runs.prediction.interface import INPUTS, TARGETS, Column, Interface, carried_over
+from covey.runs.prediction.interface import INPUTS, TARGETS, Column, Interface, carried_over, text_column
 from covey.runs.prediction.preprocessing import SUPERVISED, Preprocessing, steps_of
 from covey.runs.profile import Profile
 from covey.runs.protection import PrivacyScope
@@ -197,7 +197,7 @@ class _Recorded:
         sample = {name: column.filled(1) for name, column in interface.columns.items()}
         rows: data.FederatedData = _OneRow(sample if interface.is_named else (sample[INPUTS], sample[TARGETS]))
         if interface.is_named and (label := getattr(self.task, "label", None)) and interface.classes and not steps:
-            sample[label] = interface.classes[:1]
+            sample[label] = text_column(interface.classes[:1])
         for step in steps:
             rows = rows.map(step)
         return steps_of(self.task.prepare(rows, training=False))
@@ -208,7 +208,7 @@ class _Recorded:
         model = settings["model"] if isinstance(settings["model"], dict) else {}
         shape = tuple(self.saved.lineage.sizes.get("input_shape") or model.get("input_shape") or ())
         described = settings.get("test") or settings.get("validation") or settings.get("data") or {}
-        maps = [name for name in described.get("map", ()) if "FederatedData.select" not in str(name)]
+        maps = [name for name in described.get("map") or () if "FederatedData.select" not in str(name)]
         has_map = bool(source.map or len(maps) > bool(source.augment) if source else maps)
         columns: dict[str, Column] = {}
         if isinstance(task, Pretrained):

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from covey.core.part import describe
@@ -65,12 +67,24 @@ def refuse_stale(folder: SweepFolder, source: FromFile | FromPython, cells: Sequ
             continue
         checked.add(kind)
         manifest = RunFolder(folder.path / cell.name).read_manifest()
-        experiment = with_start(source.build(cell).experiment, RunOptions(rounds=1, out=folder.path / cell.name))
-        if manifest and (changes := prepare(experiment).identity.changes(manifest)):
+        with _without_warnings():  # each cell's log has them
+            experiment = with_start(source.build(cell).experiment, RunOptions(rounds=1, out=folder.path / cell.name))
+            changes = prepare(experiment).identity.changes(manifest) if manifest else []
+        if changes:
             raise SettingsError(
                 f"{folder.path} would mix old results with new ones: since the cell {cell.name} ran, {changes[0]}. "
                 f"Undo the change to go on. {START_OVER}"
             )
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    logger = logging.getLogger("covey")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _refuse_other_settings(folder: SweepFolder, before: dict[str, Any], base: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """What a run's model takes and gives. A run folder records it, so that predicting needs no training data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -58,7 +58,7 @@ class Column(Record):
     def filled(self, rows: int, value: int = 0) -> Any:
         """Returns a column of this form with one value throughout."""
         if self.dtype == "text":
-            return [str(value)] * rows
+            return text_column([str(value)] * rows)
         return torch.full((rows, *self.shape), value, dtype=getattr(torch, self.dtype))
 
 
@@ -73,6 +73,14 @@ class Interface(Record):
     """The options that say what a cell means. Those that say how a file was saved do not carry over."""
     steps: tuple[str, ...] = ()
     """The names of the user's maps, in order, with "Supervised" where that encodes the columns. A task comes last."""
+
+
+def text_column(texts: Sequence[str]) -> Any:
+    import pyarrow as pa
+
+    from covey.data.columns import Values
+
+    return Values(pa.array(texts, pa.string()))
 
 
 def raw_columns(data: FederatedData) -> tuple[dict[str, Column], bool]:

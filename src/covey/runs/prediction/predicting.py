@@ -96,7 +96,7 @@ def _results(
 def _filled(values: Any) -> Any:
     if isinstance(values, Tensor):
         return values.where(~values.isnan(), 0)
-    return ["" if value is None else value for value in values]
+    return ["" if value is None else value for value in values] if any(value is None for value in values) else values
 
 
 def _place(error: CellError, batches: Iterable[RawBatch]) -> str:
