@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -147,7 +148,7 @@ def test_unseen_categories_and_gaps_are_named_and_no_row_moves(done, tmp_path, w
     unseen, gaps = warned()
     assert "'city' has values that training never saw: 'Bodø' (1 row)" in unseen
     assert unseen.endswith("new.csv, row 3.")
-    assert "no prediction for 2 rows with no 'age'" in gaps
+    assert "2 rows have no 'age', and so no prediction" in gaps
 
 
 def test_a_blank_row_is_not_dropped_silently(done, tmp_path, warned):
@@ -180,6 +181,7 @@ def test_rows_that_do_not_fit_are_refused_with_the_cause(change, message, done):
 
 def test_the_command_and_the_export_agree_and_keep_text_as_text(done, tmp_path, covey_cli):
     rows, new, out = patients(300, seed=2), tmp_path / "new.csv", tmp_path / "out.csv"
+    rows.loc[3, "id"] = "-1.5"
     rows.loc[0, "id"], rows.loc[1, "city"], rows.loc[2, "Weight (kg)"] = "=cmd()", "Bodø", None
     rows.drop(columns="outcome").iloc[:, ::-1].to_csv(new, index=False)
     for _ in range(2):
@@ -188,15 +190,15 @@ def test_the_command_and_the_export_agree_and_keep_text_as_text(done, tmp_path, 
             f"Wrote 300 rows to {out}\n",
         )
     written = list(csv.DictReader(out.read_text().splitlines()))
-    assert [row["id"] for row in written[:3]] == ["'=cmd()", "0001", "0002"]
+    assert [row["id"] for row in written[:4]] == ["'=cmd()", "0001", "0002", "-1.5"]
     assert {row["prediction"] for row in written} <= {"'=ill", "well", "worse", ""}
     assert set(written[2].values()) == {"0002", ""}
     close(probabilities(pd.read_csv(out)), expected := by_hand(done, rows))
     assert covey_cli("predict", done.folder, new, "--keep", "id")[1] == out.read_text()
     assert covey_cli("export", done.folder, "--out", tmp_path / "model")[0] == 0
-    exported, errors = without_covey(tmp_path / "model", new)
+    exported, errors = without_covey(tmp_path / "model", new, "--keep=id")
     close(probabilities(exported), expected)
-    assert exported["prediction"].equals(pd.read_csv(out)["prediction"])
+    assert exported[["id", "prediction"]].equals(pd.read_csv(out)[["id", "prediction"]])
     assert "never saw 'Bodø'" in errors
 
 
@@ -205,7 +207,9 @@ def test_no_file_of_the_users_is_replaced_and_a_failure_leaves_none(done, tmp_pa
     (tmp_path / "notes.csv").write_text("prediction,my remark\nwell,sure\n")
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     for out in before:
-        assert "exists" in covey_cli("predict", done.folder, new, "--out", out)[2]
+        assert re.search("exists|among the files", covey_cli("predict", done.folder, new, "--out", out)[2])
+    assert "among the files" in covey_cli("predict", done.folder, tmp_path, "--out", tmp_path / "a.csv")[2]
+    assert "end in .csv" in covey_cli("predict", done.folder, new, "--out", tmp_path / "a.xlsx")[2]
     assert (
         "'name', which is to be kept"
         in covey_cli("predict", done.folder, new, "--out", tmp_path / "a.csv", "--keep=name")[2]
@@ -246,7 +250,7 @@ def test_a_numbered_client_and_the_best_model_open(tmp_path, covey_cli):
         tmp_path / "run",
         callbacks=[best],
     )
-    np.savetxt(tmp_path / "new.csv", clients[1][0], delimiter=",")
+    pd.DataFrame(clients[1][0]).to_csv(tmp_path / "new.csv", index=False)  # under the header 0, 1, 2
     printed = covey_cli("predict", done.folder, tmp_path / "new.csv", "--client", 1)[1]
     close(probabilities(pd.read_csv(io.StringIO(printed))), done.model_of(1)(clients[1][0]).softmax(1).detach())
     opened = covey.open_run(done.folder / "best.safetensors")
@@ -290,6 +294,56 @@ def test_the_loss_shows_what_the_outputs_are(model, loss, targets, expected, tmp
         close(*((probabilities(result), expected(output)) if expected else (result["prediction"], output[:, 0])))
     with pytest.raises(covey.SettingsError, match=r"open_run\(folder, model="):
         covey.open_run(done.folder).predict(inputs)
+
+
+def test_the_outputs_of_several_tasks_are_left_as_they_are():
+    def loss(output, target):
+        return F.binary_cross_entropy_with_logits(output[:, 0], target[:, 0]) + F.mse_loss(output[:, 1:], target[:, 1:])
+
+    inputs = torch.randn(8, 6)
+    done = run(experiment(loss=loss, data={0: (inputs, torch.rand(8, 3))}))
+    close(done.predict(inputs)["prediction_1"], done.model(inputs)[:, 1].detach())
+
+
+def test_a_classifier_with_one_output_has_an_accuracy():
+    inputs, labels = make_clients([50], classes=2)[0]
+    for model, loss, middle in (
+        (_sigmoid_net, nn.BCELoss(), 0.5),
+        (lambda: nn.Linear(6, 1), nn.BCEWithLogitsLoss(), 0),
+    ):
+        done = run(experiment(model=model, loss=loss, data={0: (inputs, labels)}, test=(inputs, labels)))
+        assert done.metrics["test_accuracy"] == pytest.approx(
+            ((done.model(inputs)[:, 0] > middle) == labels).double().mean().item()
+        )
+
+
+EDITED = """
+import torch
+def net(): return torch.nn.Sequential(torch.nn.Linear(1, 2), torch.nn.ReLU())
+def pair(batch): return batch["age"][:, None] / 50, batch["age"] % 2
+"""
+
+
+@pytest.mark.parametrize(("before", "after", "what"), [("ReLU", "Tanh", "model"), ("50", "5.0", "map")])
+def test_a_moved_project_predicts_and_edited_code_is_refused(before, after, what, tmp_path, covey_cli, monkeypatch):
+    (project := tmp_path / "project").mkdir()
+    (project / "edited.py").write_text(EDITED)
+    data_table = '[data]\nsource = "rows.csv"\nmap = "edited:pair"'
+    done = trained(project, "model.kind=edited:net", text=TABLE.partition("[data]")[0] + data_table)
+    expected, moved = done.predict(project / "rows.csv")["probability_1"], project.rename(tmp_path / "moved")
+    monkeypatch.delitem(sys.modules, "edited")
+    close(covey.open_run(moved / "run").predict(moved / "rows.csv")["probability_1"], expected)
+    (moved / "edited.py").write_text(EDITED.replace(before, after) + "# longer")
+    del sys.modules["edited"]
+    assert f"The code of the {what}" in covey_cli("predict", moved / "run", moved / "rows.csv")[2]
+    assert covey_cli("predict", moved / "run", *[moved / "rows.csv"] * 2, "--changed-code")[1].count("rows.csv") == 160
+
+
+def test_a_number_far_from_all_of_training_is_named(done, warned):
+    done.predict({"age": [50, 50], "city": ["Oslo", None], "Weight (kg)": [80, 80_000]})
+    assert ["no 'city', which is filled" in warned()[0], "'Weight (kg)' over 20 deviations" in warned()[1]] == [
+        True
+    ] * 2
 
 
 def features(batch):
@@ -353,6 +407,10 @@ augment = "covey.data.augment:crop_and_flip"
     close(
         probabilities(without_covey(covey.export(done.folder, tmp_path / "model"), *files)[0]), probabilities(written)
     )
+    exported, pixels = standalone.Model(tmp_path / "model"), np.full((1, 8, 6, 3), 99, np.uint8)
+    for wrong, message in ((pixels.transpose(0, 3, 1, 2), "shape"), (pixels / 255, "whole numbers from 0 to 255")):
+        with pytest.raises(ValueError, match=message):
+            exported.predict({"image": wrong})
     encoded = covey.load(tmp_path / "run.toml", ["data.augment=none"]).experiment.data
     assert (
         LabelSkew.of(encoded).classes == LabelSkew.of(data.open(tmp_path / "photos")).classes == ["cat", "dog", "owl"]

@@ -43,6 +43,7 @@ SavedRun = Annotated[
 ]
 Client = Annotated[str | None, typer.Option(metavar="ID", help="Use this client's personal model.")]
 Base = Annotated[Path | None, typer.Option(metavar="DIR", help="The base model's folder, if it has moved.")]
+ChangedCode = Annotated[bool, typer.Option("--changed-code", help="Use your code although it was edited since.")]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(data.app, name="data")
@@ -158,8 +159,9 @@ def evaluate(
 @app.command()
 def predict(
     folder: SavedRun,
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A table, a picture, a folder or a pattern.", show_default=False)
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="Tables, pictures, a folder or a pattern.", show_default=False),
     ],
     out: Annotated[Path | None, typer.Option(metavar="CSV", help="Without it, the table is printed.")] = None,
     client: Client = None,
@@ -171,15 +173,19 @@ def predict(
         typer.Option("--set", metavar="KEY=VALUE", help="An option of reading, such as sheet=2024. Repeatable."),
     ] = None,
     base: Base = None,
+    changed_code: ChangedCode = False,
 ) -> None:
     """Predict on new rows, pictures or text, through the run's own preprocessing."""
     from covey.config.text import override
     from covey.inference.predictions_file import write_predictions
 
-    opened, reading = covey.open_run(folder, base=base), override({}, settings or ())
+    opened, reading = covey.open_run(folder, base=base, changed_code=changed_code), override({}, settings or ())
     reading = reading.pop("data", {}) | reading
-    batches = opened.predict_batches(file, client=_client_id(opened, client), keep=keep or (), **reading)
-    rows = write_predictions(batches, out and out.expanduser(), file)
+    if taken := reading.keys() & {"rows", "client", "keep"}:
+        raise covey.SettingsError(f"--set {min(taken)} does not apply here. See --client and --keep.")
+    kept, personal = list(dict.fromkeys(["file"] * (len(files) > 1) + (keep or []))), _client_id(opened, client)
+    batches = (batch for file in files for batch in opened.predict_batches(file, client=personal, keep=kept, **reading))
+    rows = write_predictions(batches, out and out.expanduser(), files)
     if out:
         print(f"Wrote {rows:,} row{'s' * (rows != 1)} to {out}")
 
@@ -190,9 +196,10 @@ def export(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the model.")],
     client: Client = None,
     base: Base = None,
+    changed_code: ChangedCode = False,
 ) -> None:
     """Save a model with its preprocessing and class names, for use without Covey."""
-    opened = covey.open_run(folder, base=base)
+    opened = covey.open_run(folder, base=base, changed_code=changed_code)
     print(f"Wrote {covey.export(opened, out, client=_client_id(opened, client))}")
 
 

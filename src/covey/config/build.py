@@ -107,6 +107,8 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
     """Builds the experiment that a table describes. Paths are relative to `folder`, and messages call it `name`."""
     import_from(folder)
     with located(name):
+        if table.keys() & {"base", "grid", "variants"}:
+            raise SettingsError("It has a base, a [grid] or [variants], so it is a sweep. Run it with `covey sweep`.")
         if unknown := sorted(table.keys() - KEYS):
             raise SettingsError(f"There is no key {unknown[0]!r}. {suggest(unknown[0], KEYS)}")
         for key in ("data", "task" if "task" in table else "model", "client"):

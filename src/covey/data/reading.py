@@ -1,9 +1,9 @@
 """Defines the options that say how files are read."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from covey.core import Record
 from covey.core.part import Count, OneOrSeveral
@@ -18,6 +18,12 @@ Splits: TypeAlias = Mapping[str, Callable[[], "Columnar"]]
 Names: TypeAlias = Annotated[tuple[str, ...], OneOrSeveral]
 
 
+def _as_texts(marks: Any) -> Any:
+    """A mark such as -999 may be given as a number."""
+    listed = marks if isinstance(marks, list | tuple) else [marks]
+    return [str(mark) if type(mark) in (int, float) else mark for mark in listed]
+
+
 class Reading(Record):
     client: str | None = None
     """The column of a table that says whose each row is. Without it, each file is one client."""
@@ -29,7 +35,7 @@ class Reading(Record):
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
-    missing_values: Names = ()
+    missing_values: Annotated[Names, BeforeValidator(_as_texts)] = ()
     """What stands for a missing value in a table, besides the usual marks."""
     verbatim: Names = ()
     """Columns of a table to keep exactly as written: not trimmed, not read as numbers, and no client ids merged."""

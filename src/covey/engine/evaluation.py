@@ -82,6 +82,10 @@ def accuracy(output: Any, target: Tensor, ignored: int) -> Tensor:
     return torch.eq(scores.argmax(1), target)[counted]
 
 
+def binary_accuracy(output: Any, target: Tensor, threshold: float) -> Tensor:
+    return torch.eq(logits_of(output).flatten() > threshold, target.flatten() > 0.5)
+
+
 def accuracy_in_loss(output: Any, target: Any, loss: Loss) -> Tensor:
     """Returns the accuracy of the scores that the loss passes to cross-entropy, after any shifting or reshaping."""
     with LossWatch(output, target) as watch:

@@ -130,14 +130,21 @@ def outputs_of(output: Any, targets: Any, watch: LossWatch) -> Outputs:
     scores = logits_of(output)
     if not isinstance(scores, Tensor) or not scores.ndim:
         return "values"
-    loss, given = watch.calls[0] if watch.calls else (None, scores)
-    are_labels = isinstance(targets, Tensor) and not targets.is_floating_point() and targets.numel() < scores.numel()
-    if loss in _CLASSIFYING or (loss is None and are_labels):
+    if scores.ndim > 2 and (watch.classifications or (not watch.calls and _are_labels(targets, scores))):
+        return "sequences"
+    # A loss of several tasks gives each a part of the outputs, which then have no one meaning.
+    whole = (call for call in watch.calls if call[1].shape[1:] == scores.shape[1:] or call[1].numel() == scores.numel())
+    loss, given = next(whole, (None, scores))
+    if loss in _CLASSIFYING or (not watch.calls and _are_labels(targets, scores)):
         add_up = scores.ndim == 2 and scores.min() >= 0 and torch.allclose(scores.sum(1).float(), torch.ones(1))
-        return "sequences" if scores.ndim > 2 else "class probabilities" if add_up else "class logits"
+        return "class probabilities" if add_up else "class logits"
     if loss is F.binary_cross_entropy and torch.equal(given.flatten(), scores.flatten()):
         return "probabilities"
     return "logits" if loss in (F.binary_cross_entropy, F.binary_cross_entropy_with_logits) else "values"
+
+
+def _are_labels(targets: Any, scores: Tensor) -> bool:
+    return isinstance(targets, Tensor) and not targets.is_floating_point() and targets.numel() < scores.numel()
 
 
 def differ_in_unit_axes(one: Any, other: Any) -> bool:
@@ -163,5 +170,5 @@ def _refuse_unknown_labels(scores: Tensor, labels: Tensor, ignored: int) -> None
     if len(outside := labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]):
         raise DataError(
             f"The label {int(outside[0])} is outside the model's {classes} outputs (0 to {classes - 1}). "
-            "Give the model more outputs, or number the classes from 0."
+            "Give the model more outputs, or number the classes from 0. A saved model gets a new head by reinitialize."
         ) from None

@@ -21,7 +21,7 @@ from covey.core.tree import cloned, has_dense_rows, leaves, logits_of, outline
 from covey.data import FederatedData
 from covey.data.sites import Sites
 from covey.engine.blame import blamed_on
-from covey.engine.evaluation import accuracy, accuracy_in_loss, metric_values
+from covey.engine.evaluation import accuracy, accuracy_in_loss, binary_accuracy, metric_values
 from covey.engine.job import Job
 from covey.engine.losses import IGNORED, LossWatch, Outputs, outputs_of
 from covey.engine.objective import Conventions, as_pair, returned_loss
@@ -166,6 +166,9 @@ def preflight(
             output, targets, _ = outputs(split, job.splits[split])
             if _are_class_scores(output, targets):
                 job = replace(job, metrics={"accuracy": partial(accuracy, ignored=ignored), **job.metrics})
+            elif job.conventions.outputs in ("logits", "probabilities") and _is_one_each(output, targets):
+                binary = partial(binary_accuracy, threshold=0.0 if job.conventions.outputs == "logits" else 0.5)
+                job = replace(job, metrics={"accuracy": binary, **job.metrics})
             elif (
                 not job.conventions.loss_in_model
                 and len(objective.watched_loss(output, targets)[1].classifications) == 1
@@ -188,6 +191,10 @@ def _scores_its_own_tokens(inputs: Any, output: Any, targets: Any) -> bool:
     if tokens.ndim != 2 or tokens.shape != targets.shape or not (counted := targets != IGNORED).any():
         return False
     return bool((tokens == targets)[counted].all())
+
+
+def _is_one_each(output: Any, targets: Any) -> bool:
+    return isinstance(targets, Tensor) and logits_of(output).numel() == targets.numel() == len(targets)
 
 
 def _are_class_scores(output: Any, targets: Any) -> bool:

@@ -1,7 +1,11 @@
 """Opens a run folder as a `Run`, with no need for its training data."""
 
 import functools
+import json
+import logging
 import os
+import platform
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +20,7 @@ from covey.config.kinds import PARTS
 from covey.config.sources import IN_MEMORY, Data
 from covey.core import Architecture, Batch, ClientId, Key, State
 from covey.core.base_model import Saving
+from covey.core.digest import Digest
 from covey.core.part import describe
 from covey.core.randomness import forked_globals
 from covey.core.weights import load_weights
@@ -38,6 +43,8 @@ from covey.storage.folders import resolved
 from covey.tasks import CausalLM, Task
 from covey.tasks.pretrained.task import Pretrained
 
+logger = logging.getLogger("covey")
+
 Map = Callable[..., Batch]
 
 
@@ -47,26 +54,26 @@ def open_run(
     model: Callable[[], nn.Module] | None = None,
     map: Map | Sequence[Map] | None = None,
     base: str | os.PathLike[str] | None = None,
+    changed_code: bool = False,
 ) -> Run:
     """Opens a run's folder, or its `best.safetensors`. Its training data is not needed.
 
     A run made in Python with a `model` or a `map` of your own needs those again. Code that an experiment file names is
-    imported when it is first used. `base` is the pretrained model's folder, if that has moved.
+    imported when it is first used, and is refused if it has been edited since, unless `changed_code` allows that.
+    `base` is the pretrained model's folder, if that has moved.
     """
     path = resolved(folder)
     run, file = (RunFolder(path.parent), path) if path.name in (MODEL, BEST) else (RunFolder(path), path / MODEL)
     if (manifest := None if run.path.is_file() else run.read_manifest()) is None:
-        cells = " It is a sweep's, which has one for each cell." if (path / "sweep.json").exists() else ""
-        raise SettingsError(
-            f"{folder} is not a run folder, as it has no experiment.json.{cells} Name the one given to --out."
-        )
+        if cell := next(path.glob("*/experiment.json"), None):
+            raise SettingsError(f"{folder} holds several runs. Name one of them, such as {cell.parent}.")
+        raise SettingsError(f"{folder} is not a run folder, as it has no experiment.json. Name the one given to --out.")
     if not file.exists():
         raise SettingsError(f"{run.path} has no {file.name} yet. Let the run finish, or stop it to have it saved.")
     saved, history, settings = SavedModel.of(file), History(run.metrics), manifest["settings"]
     round = int(read_notes(file).get("round", run.checkpoints.newest_round() or len(history)))
-    recorded = _Recorded(
-        run.path, manifest, saved, model, None if map is None else [map] if callable(map) else map, base
-    )
+    maps = None if map is None else [map] if callable(map) else map
+    recorded = _Recorded(run.path, manifest, saved, model, maps, base, changed_code)
     return Run(
         round,
         history[round - 1] if 0 < round <= len(history) else {},
@@ -101,15 +108,35 @@ class _Recorded:
     model: Callable[[], nn.Module] | None
     maps: Sequence[Map] | None
     base: str | os.PathLike[str] | None
+    allows_changes: bool
 
     @property
     def _table(self) -> Mapping[str, Any]:
         """The experiment file, which a run from Python does not have."""
         return dict((self.manifest.get("file") or {}).get("table", {}))
 
-    @property
+    @functools.cached_property
     def _file_folder(self) -> Path:
-        return Path((self.manifest.get("file") or {}).get("folder", "."))
+        """Where the experiment file was; or if the project has moved, the folder above the run that has its code."""
+        recorded = Path((self.manifest.get("file") or {}).get("folder", "."))
+        modules = set(re.findall(r'"(\w+)[\w.]*:[\w.]+"', json.dumps(self._table)))
+
+        def has_code(folder: Path) -> bool:
+            return any((folder / f"{name}.py").exists() or (folder / name / "__init__.py").exists() for name in modules)
+
+        return next(filter(has_code, (recorded, *self.folder.parents, Path.cwd())), recorded)
+
+    def _require_unchanged(self, what: str, code: Any, recorded: str | None, *, is_given: bool) -> None:
+        """Weights mean something only under the code that trained them. Another Python has other bytecode."""
+        is_comparable = self.manifest["versions"]["python"].split(".")[:2] == [*platform.python_version_tuple()[:2]]
+        if self.allows_changes or not (recorded and is_comparable) or str(Digest(code)) == recorded:
+            return
+        changed = f"The code of the {what}, or a value that it refers to, is not what {self.folder} was trained with."
+        if not is_given:
+            raise SettingsError(
+                f"{changed} Restore it. If it computes the same, pass --changed-code (changed_code=True)."
+            )
+        logger.warning("%s If it computes the same, pass changed_code=True.", changed)
 
     def _part(self, key: str, **changes: Any) -> Any:
         """Builds one of Covey's own parts from its recorded settings, and any other as the experiment file names it."""
@@ -121,7 +148,10 @@ class _Recorded:
             raise SettingsError(f"{self.folder} was made in Python with a {key} of your own. {how}.")
         import_from(self._file_folder)
         with located(f"{self.folder}, [{key}]"):
-            return PARTS[key].build(self._table[key])
+            part = PARTS[key].build(self._table[key])
+        if key == "model" and not isinstance(part, Architecture | nn.Module):
+            self._require_unchanged(key, part, self.manifest["fingerprints"].get("model code"), is_given=False)
+        return part
 
     @functools.cached_property
     def task(self) -> Task | None:
@@ -148,6 +178,8 @@ class _Recorded:
         if function is None:
             is_tasks = self.task and (self._is_tasks(self.task) or (self._table and "model" not in self._table))
             function = self.task.model_function if self.task and is_tasks else self._part("model")
+        elif not isinstance(function, Architecture | nn.Module):
+            self._require_unchanged("model", function, self.manifest["fingerprints"].get("model code"), is_given=True)
         if isinstance(function, Architecture) and sizes:
             function = function.sized(tuple(sizes["input_shape"]), sizes["outputs"])
         with forked_globals(Key(self.manifest["settings"]["seed"]).fold("model")):
@@ -190,6 +222,8 @@ class _Recorded:
                     "covey.open_run(folder, map=...)."
                 )
         steps: list[Any] = list(maps)
+        if len(steps) == len(own):
+            self._require_unchanged("map", steps, interface.maps_code, is_given=self.maps is not None)
         if SUPERVISED in interface.steps and self._supervised:
             steps.insert(interface.steps.index(SUPERVISED), Encoder(self._supervised, self._supervised, []))
         if not self.task:

@@ -13,7 +13,7 @@ from covey.storage.files import replace_whole
 from covey.storage.folders import is_taken, writing
 
 
-def write_predictions(batches: Iterable[Predictions], out: Path | None, source: Path) -> int:
+def write_predictions(batches: Iterable[Predictions], out: Path | None, sources: Iterable[Path]) -> int:
     """Writes to `out`, whole or not at all, or else to standard output. Returns the number of rows."""
     count = 0
 
@@ -27,8 +27,15 @@ def write_predictions(batches: Iterable[Predictions], out: Path | None, source: 
     if out is None:
         sys.stdout.writelines(piece.decode().replace("\r\n", "\n") for piece in encoded())
         return count
+    if out.suffix.lower() != ".csv":
+        raise SettingsError(f"{out} should end in .csv, which is what the predictions are written as.")
+    if any(
+        out.resolve().is_relative_to(source.resolve()) or out.resolve().match(str(source.absolute()))
+        for source in sources
+    ):
+        raise SettingsError(f"{out} is among the files to predict on. Write the predictions elsewhere.")
     with writing(out):
-        if is_taken(out) and (not _holds_predictions(out) or (source.exists() and out.samefile(source))):
+        if is_taken(out) and not _holds_predictions(out):
             raise SettingsError(f"{out} exists, and is not just earlier predictions. Move it, or choose another name.")
         out.parent.mkdir(parents=True, exist_ok=True)
         replace_whole(out, encoded())

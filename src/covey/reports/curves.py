@@ -30,14 +30,18 @@ def learning(study: Study, metric: str) -> Iterator[Panel]:
 
 
 def traffic(study: Study, metric: str) -> Iterator[Panel]:
-    first_rounds = [trace.series["bytes_up"][1][0] for trace in study.traces if "bytes_up" in trace.series]
-    first_rounds = [sent for sent in first_rounds if sent]  # a client that trains alone sends nothing
+    first_rounds = [trace.series["bytes_up"][1][0] for trace in filter(_sends, study.traces)]
     sizes_differ = max(first_rounds, default=0) > 1.5 * min(first_rounds, default=0)
     if sizes_differ or any(trace.settings.get("compressor") for trace in study.traces):
         totals = {"uploaded": ["bytes_up"], "uploaded and downloaded": ["bytes_up", "bytes_down"]}
         for name, directions in totals.items():
             line = functools.partial(_against_bytes, metric, directions)
             yield from _panels(study, f"{metric} by bytes {name}", metric, f"MB {name}", line, xscale="log")
+
+
+def _sends(trace: Trace) -> bool:
+    """The two baselines send no updates."""
+    return "bytes_up" in trace.series and not (trace.settings.get("alone") or trace.settings.get("pooled"))
 
 
 def clients(study: Study, metric: str) -> Iterator[Panel]:
@@ -107,15 +111,14 @@ def _over_seeds(metric: str, traces: Sequence[Trace]) -> Line | None:
 
 
 def _against_bytes(metric: str, directions: list[str], traces: Sequence[Trace]) -> Line | None:
-    if not (line := _over_seeds(metric, traces)):
+    if not (any(map(_sends, traces)) and (line := _over_seeds(metric, traces))):
         return None
     spent = [
         (trace.series["bytes_up"][0], np.sum([trace.series[name][1] for name in directions], 0).cumsum() / 1e6)
         for trace in traces
         if trace.series
     ]
-    megabytes = np.mean([np.interp(line[0], *curve) for curve in spent], axis=0)
-    return (megabytes, *line[1:]) if megabytes.any() else None
+    return np.mean([np.interp(line[0], *curve) for curve in spent], axis=0), *line[1:]
 
 
 def _merged(series: list[Series]) -> Line | None:
@@ -151,6 +154,7 @@ def _draw(lines: Mapping[str, Line | None], settings: Mapping[str, Any], axes: "
             axis.set_major_formatter("{x:,g}")
             axis.set_minor_formatter(NullFormatter())
     if settings["xlabel"] == "round":
+        axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     axes.grid(alpha=0.25)
     legend_below(axes, handles)

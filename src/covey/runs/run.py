@@ -107,7 +107,9 @@ class Run:
         """Returns the shared or a personal model, and is not silent if that is hardly what the caller wants."""
         is_personal = bool(self._saved.lineage.local)
         if client is not None and not is_personal:
-            raise SettingsError("This run has one model for all clients. Leave out the client.")
+            raise SettingsError(
+                "This run keeps one model for all clients, and no fine-tuned ones. Leave out the client."
+            )
         if client is not None and self._saved.states is None:
             raise SettingsError("A federation's personal models stay at their sites. Leave out the client.")
         if client is not None:
@@ -117,10 +119,9 @@ class Run:
             return model
         if self._is_alone:
             raise SettingsError(f"Each client has trained alone, so name one (--client). {self._advice_on_clients}")
-        if is_personal and self._saved.lineage.local != ("*",):
-            logger.warning(
-                "The local tensors have their initial values. For a personal model, name a client (--client)."
-            )
+        if is_personal:
+            initial = "" if self._saved.lineage.local == ("*",) else ", whose local tensors are untrained"
+            logger.warning("This is the shared model%s. For a personal one, name a client (--client).", initial)
         return self.model
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 from covey.storage.folders import write_whole, writing
 
 _FORMULA = re.compile(r"'*\s*[=+@-]")
+_NUMBER = re.compile(r"[-+]\d*[.,]?\d+([eE][-+]?\d+)?", re.ASCII)
 
 
 class CsvTable:
@@ -40,7 +41,7 @@ def encode_csv(lines: Iterable[Iterable[Any]]) -> bytes:
 
 def _escape_formula(value: Any) -> Any:
     """Quotes text that a spreadsheet would take for a formula."""
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 
 
 def unescaped(text: str) -> str:

@@ -24,8 +24,8 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(
-            f"Could not write {path}: {error.strerror or error}. Finished checkpoints are intact: "
-            "free some space or fix the permissions, then run the same command again."
+            f"Could not write {path}: {error.strerror or error}. What was saved before is intact. "
+            "Free some space or fix the permissions, then run the same command again."
         ) from None
 
 

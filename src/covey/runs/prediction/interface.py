@@ -73,6 +73,8 @@ class Interface(Record):
     """The options that say what a cell means. Those that say how a file was saved do not carry over."""
     steps: tuple[str, ...] = ()
     """The names of the user's maps, in order, with "Supervised" where that encodes the columns. A task comes last."""
+    maps_code: str = ""
+    """A digest of the code of those maps."""
 
 
 def text_column(texts: Sequence[str]) -> Any:

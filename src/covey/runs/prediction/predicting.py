@@ -28,7 +28,7 @@ from covey.runs.prediction.standalone import columns_of
 logger = logging.getLogger("covey")
 
 Predictions: TypeAlias = dict[str, NDArray[Any]]
-_MOST_NAMED = 1000
+_MOST_NAMED, _MOST_WARNINGS, _FAR = 1000, 10, 20
 
 
 def results_of(model: nn.Module, inputs: Any, outputs: Outputs) -> Tensor:
@@ -66,7 +66,7 @@ def predict(model: nn.Module, rows: Any, request: Request) -> Iterator[Predictio
             results = _results(model, preprocessing, batch, is_whole)
         except CellError as error:
             raise DataError(f"{_place(error, chain([batch], batches))}{error}") from None
-        notes.count("a result that is not finite", is_whole & ~np.isfinite(results).all(1), batch)
+        notes.count("a result that is not finite, and so no prediction", is_whole & ~np.isfinite(results).all(1), batch)
         columns = columns_of(results, interface.outputs, interface.classes)
         if taken := columns.keys() & batch.kept.keys():
             raise SettingsError(f"The column {min(taken)!r} cannot be kept, since the result has one of that name.")
@@ -109,30 +109,40 @@ def _place(error: CellError, batches: Iterable[RawBatch]) -> str:
 
 
 class _Notes:
-    """Counts the rows that get no prediction and the categories that training never saw, to warn of each once."""
+    """Counts gaps, values far from those of training, and categories that it never saw, to warn of each once."""
 
     def __init__(self, request: Request) -> None:
         encoder = request.preprocessing.encoder
+        self._moments: Mapping[str, Any] = {}
         self._categories: Mapping[str, Mapping[Any, int]] = {}
         self._required = {*request.reading.require, *(encoder.columns if encoder else ())}
         if isinstance(encoder, Encoder):
             self._categories = {name: encoder.vocabularies[name] for name in encoder.settings.categories}
+            self._moments = encoder.settings.moments
             filled = self._categories if encoder.settings.missing == "refuse" else encoder.columns
             self._required -= set(filled) - set(request.reading.require)
-        self._blank, self._unseen = Counter[str](), defaultdict[str, Counter[Any]](Counter)
+        self._counts, self._unseen = Counter[str](), defaultdict[str, Counter[Any]](Counter)
         self._firsts: dict[str, str] = {}
+        self._columns = set(encoder.columns if encoder else ())
 
     def review(self, batch: RawBatch) -> NDArray[np.bool_]:
         """Returns which rows have every value that the run's training rows had to have."""
         is_whole = np.ones(batch.rows, bool)
         for name, values in batch.columns.items():
-            if name in self._required:
+            if name in self._required or name in self._columns:
                 if isinstance(values, Tensor):
                     gaps = values.isnan().reshape(batch.rows, -1).any(1).numpy()
                 else:
                     gaps = np.array([value is None for value in values])
-                self.count(f"no {name!r}", gaps & is_whole, batch)
-                is_whole &= ~gaps
+                if name in self._required:
+                    self.count(f"no {name!r}, and so no prediction", gaps & is_whole, batch)
+                    is_whole &= ~gaps
+                else:
+                    self.count(f"no {name!r}, which is filled as in training", gaps, batch)
+            if name in self._moments and isinstance(values, Tensor) and values.ndim == 1:
+                (mean, *_), (deviation, *_) = self._moments[name]
+                is_far = (values.double() - mean).abs() > _FAR * deviation
+                self.count(f"{name!r} over {_FAR} deviations from the training mean, {mean:.4g}", is_far.numpy(), batch)
             if known := self._categories.get(name):
                 for row, value in enumerate(listed(values)):
                     if value is not None and known[value] < 0:
@@ -143,7 +153,7 @@ class _Notes:
 
     def count(self, what: str, marked: NDArray[np.bool_], batch: RawBatch) -> None:
         if marked.any():
-            self._blank[what] += int(marked.sum())
+            self._counts[what] += int(marked.sum())
             self._firsts.setdefault(what, batch.where(int(marked.argmax())))
 
     def report(self) -> None:
@@ -156,10 +166,12 @@ class _Notes:
                 + ", ..." * (len(seen) > 5),
                 self._firsts[name],
             )
-        for what, count in self._blank.items():
+        for what, count in self._counts.most_common(_MOST_WARNINGS):
             logger.warning(
-                "There is no prediction for %s with %s. First in %s.", _rows(count), what, self._firsts[what]
+                "%s %s. First in %s.", f"{_rows(count)} {'have' if count > 1 else 'has'}", what, self._firsts[what]
             )
+        if others := self._counts.most_common()[_MOST_WARNINGS:]:
+            logger.warning("There are gaps or odd values in %d more columns.", len(others))
 
 
 def _rows(count: int) -> str:

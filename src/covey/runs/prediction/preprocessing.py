@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from covey.core import Key
+from covey.core.digest import Digest
 from covey.core.randomness import forked_globals
 from covey.core.references import name_of, users_traceback
 from covey.core.tree import checksum, cloned
@@ -67,6 +68,7 @@ def interface_of(given: FederatedData, prepared: FederatedData, task: Task | Non
         is_named=is_named,
         reading=carried_over(getattr(root(given), "reading", {})),
         steps=tuple(SUPERVISED if isinstance(step, Encoder) else name_of(step) for step in own),
+        maps_code=str(Digest(maps)) if (maps := [step for step in own if not isinstance(step, Encoder)]) else "",
     )
 
 

@@ -1,6 +1,7 @@
 """Reads the rows to predict on, in their order and a batch at a time: files, pictures, or data in memory."""
 
 import functools
+import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,8 +24,11 @@ from covey.data.opening import Dataset, explained, is_hugging_face
 from covey.data.reading import Reading
 from covey.data.spelling import matching_names
 from covey.errors import DataError, SettingsError, suggest
+from covey.errors import listed as listed_items
 from covey.runs.prediction.interface import INPUTS, TARGETS, Column
 from covey.runs.prediction.preprocessing import Columns, Preprocessing, steps_of
+
+logger = logging.getLogger("covey")
 
 _LARGE_BATCH, _SMALL_BATCH = 1024, 32
 
@@ -153,9 +157,13 @@ def _from_path(given: Any, request: Request) -> Iterator[RawBatch]:
         raise DataError(
             f"{error} Text or pictures to predict on go in a list." if " " in str(given) else error
         ) from None
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise DataError(f"{path} is a pipe or a device, which can be read only once. Save the rows to a file.")
     pictures = [name for name in names if Path(name).suffix.lower() in images.SUFFIXES]
     if pictures and (request.picture or len(pictures) == len(names)):
-        return _from_pictures([root / name for name in pictures], pictures, request)
+        if others := sorted({*names} - {*pictures}):
+            logger.warning("Left out the %s, of no known picture format.", listed_items("file", others))
+        return _from_pictures([root / name for name in pictures], [str(path)] if path.is_file() else pictures, request)
     with explained():
         if found := find_files(path, request.reading).tables:
             from covey.runs.prediction import tables

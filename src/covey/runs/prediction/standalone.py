@@ -1,7 +1,7 @@
 """Predicts with an exported model. It needs torch and NumPy, and for pictures Pillow.
 
-    python predict.py rows.csv > predictions.csv
-    python predict.py a.png b.jpg > predictions.csv
+    python predict.py rows.csv --keep id > predictions.csv
+    python predict.py a.png photos/ > predictions.csv
 
 From Python, `Model().predict({"age": [63], "city": ["Oslo"]})` returns a dict of arrays.
 """
@@ -11,7 +11,9 @@ import json
 import re
 import sys
 import unicodedata
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -57,6 +59,9 @@ class Model:
             if (written := name if name in rows else spellings.get(_folded_name(name))) is None:
                 raise ValueError(f"The rows have no column {name!r}, which the model needs.")
             columns[name], gaps = self._tensor(name, form, rows[written])
+            if gaps.any():
+                outcome = "get no prediction" if form["is_required"] else "are filled as in training"
+                print(f"warning: {gaps.sum()} rows with no {name!r} {outcome}.", file=sys.stderr)
             is_whole = is_whole & ~(gaps & form["is_required"])
         size = 1 if self.about["one_at_a_time"] else _BATCH
         pieces = zip(*(column.split(size) for column in columns.values()), strict=True)
@@ -75,25 +80,53 @@ class Model:
             for value in sorted({str(cells[row]) for row in np.flatnonzero((positions < 0) & ~gaps)}):
                 print(f"warning: training never saw {value!r} in the column {name!r}.", file=sys.stderr)
             return torch.from_numpy(positions), gaps
-        if form.get("picture") and isinstance(next(iter(values)), str | Path):
-            values = [_pixels(path, form) for path in values]
+        if form.get("picture") and not hasattr(next(iter(values)), "shape"):
+            values = [_pixels(picture, form) for picture in values]
         elif not form["shape"]:
             values = [np.nan if self._is_gap(cell) else _number(name, cell) for cell in values]
-        numbers = torch.tensor(np.asarray(values, np.float64)).reshape(len(values), *form["shape"])
+        numbers = _formed(name, form, torch.tensor(np.asarray(values, np.float64)))
         return numbers.to(getattr(torch, form["dtype"])), numbers.isnan().reshape(len(values), -1).any(1).numpy()
 
     def _is_gap(self, cell: Any) -> bool:
         return cell is None or _folded(cell) in self._gaps
 
-    def predict_csv(self, lines: Iterable[str]) -> Iterator[dict[str, NDArray[Any]]]:
+    def predict_csv(self, lines: Iterable[str], keep: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
         """Takes comma-separated values under a header, with a point for decimals."""
         reader = csv.reader(lines)
-        header = next(reader)
+        header = next(reader, [])
+        is_data = all(re.fullmatch(r"[-+.\deE]+", cell) for cell in header) and header != list(
+            map(str, range(len(header)))
+        )
+        if is_data or len(set(header)) < len(header) or not set(keep) <= set(header):
+            raise ValueError(
+                f"The file should begin with a header that names each column once, {', '.join(keep)}".strip(", ")
+            )
         while rows := list(islice(filter(None, reader), 2**12)):
             if any(len(row) != len(header) for row in rows):
-                raise ValueError(f"A row before line {reader.line_num + 1} does not have {len(header)} cells.")
+                raise ValueError(f"Not every row has the header's {len(header)} cells. Separate them by commas.")
             columns: dict[str, Any] = dict(zip(header, zip(*rows, strict=True), strict=True))
-            yield self.predict(columns if self.about["is_named"] else {"inputs": rows})
+            others = list(zip(*(cells for name, cells in columns.items() if name not in keep), strict=True))
+            yield {name: columns[name] for name in keep} | self.predict(
+                columns if self.about["is_named"] else {"inputs": others}
+            )
+
+
+def _formed(name: str, form: Mapping[str, Any], numbers: torch.Tensor) -> torch.Tensor:
+    """Adds or drops axes of length 1, and unflattens rows. Any other shape, or other levels, are refused."""
+    given, shape = list(numbers.shape[1:]), form["shape"]
+    if [length for length in given if length > 1] != [length for length in shape if length > 1] and given != [
+        int(np.prod(shape))
+    ]:
+        raise ValueError(f"Each row of {name!r} should have the shape {shape}, but has {given}.")
+    is_whole = not getattr(torch, form["dtype"]).is_floating_point
+    if (
+        numbers.isinf().any()
+        or (is_whole and not numbers.equal(numbers.round()))
+        or (form.get("picture") and not 0 <= numbers.min() <= numbers.max() <= (255 if is_whole else 1))
+    ):
+        levels = f" from 0 to {255 if is_whole else 1}" if form.get("picture") else ""
+        raise ValueError(f"{name!r} should hold {'whole' if is_whole else 'finite'} numbers{levels}.")
+    return numbers.reshape(len(numbers), *shape)
 
 
 def _number(name: str, cell: Any) -> float:
@@ -103,13 +136,15 @@ def _number(name: str, cell: Any) -> float:
         raise ValueError(f"The column {name!r} should hold numbers, but has {cell!r}.") from None
 
 
-def _pixels(path: str | Path, form: Mapping[str, Any]) -> NDArray[Any]:
+def _pixels(picture: Any, form: Mapping[str, Any]) -> NDArray[Any]:
     from PIL import Image, ImageOps
 
-    with Image.open(path) as opened:
+    with nullcontext(picture) if isinstance(picture, Image.Image) else Image.open(picture) as opened:
         image = ImageOps.exif_transpose(opened)
-    if image.mode not in ("1", "L", "P", "RGB") or image.has_transparency_data or form["picture"] == "F":
-        raise ValueError(f"{path}: only opaque pictures of 8 bits are read here. Pass others as arrays.")
+    if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA") or form["picture"] == "F":
+        raise ValueError(f"{picture}: only grey and RGB pictures of 8 bits are read here. Pass others as arrays.")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     pixels = np.asarray(image.convert(form["picture"]).resize(form["size"][::-1], Image.Resampling.BILINEAR))
     pixels = pixels if pixels.ndim == 2 or pixels.shape == tuple(form["shape"]) else pixels.transpose(2, 0, 1)
     return pixels if form["dtype"] == "uint8" else pixels.astype(np.float32) / 255
@@ -128,17 +163,21 @@ def _folded_name(name: Any) -> str:
 def _cell(value: Any) -> Any:
     """A gap is blank, and text that a spreadsheet would take for a formula gets a leading quote."""
     if isinstance(value, str):
-        return f"'{value}" if re.match(r"'*\s*[=+@-]", value) else value
+        return f"'{value}" if re.match(r"(?![-+][\d.]+$)'*\s*[=+@-]", value) else value
     return value if value == value else None
 
 
-def main(paths: Sequence[str]) -> None:
-    model, writer = Model(), csv.writer(sys.stdout, lineterminator="\n")
+def main() -> None:
+    parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
+    parser.add_argument("paths", nargs="+", type=Path, metavar="FILE")
+    parser.add_argument("--keep", action="append", default=[], metavar="COLUMN", help="copy this column, such as an id")
+    options, model, writer = parser.parse_args(), Model(), csv.writer(sys.stdout, lineterminator="\n")
+    paths = [str(file) for path in options.paths for file in [path, *sorted(path.rglob("[!.]*"))] if not file.is_dir()]
     if pictures := [name for name, form in model.about["columns"].items() if form.get("picture")]:
         pieces = (paths[start : start + _BATCH] for start in range(0, len(paths), _BATCH))
         batches: Iterator[Mapping[str, Any]] = ({"file": some} | model.predict({pictures[0]: some}) for some in pieces)
     else:
-        batches = (batch for path in paths for batch in model.predict_csv(_lines(path)))
+        batches = (batch for path in paths for batch in model.predict_csv(_lines(path), options.keep))
     for index, batch in enumerate(batches):
         writer.writerows([] if index else [batch])
         writer.writerows(map(_cell, row) for row in zip(*batch.values(), strict=True))
@@ -151,6 +190,8 @@ def _lines(path: str) -> Iterator[str]:
 
 if __name__ == "__main__":
     try:
-        main(sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)
+        main()
+    except UnicodeError:
+        sys.exit("error: A table should be CSV in UTF-8. Save it so.")
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")

@@ -62,6 +62,10 @@ def _opened(file: Path, request: Request) -> Part:
             _wanted(first.column_names, part.place, request)
             if attempts[1:] and names and part.notes:  # it has a header, and of other columns
                 break
+            if names and [str(cells[0]) for cells in first.columns] == list(map(str, range(first.num_columns))):
+                return replace(part, tables=chain([first[1:]], tables), first_row=part.first_row + 1)  # pandas' header
+            if attempts[1:] and names and reading.names:
+                logger.info("%s has no header, so its columns are taken to be %s.", file, ", ".join(names))
             return replace(part, tables=chain([first], tables))
         except DataError as error:
             errors.append(error)
