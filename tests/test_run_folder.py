@@ -135,8 +135,9 @@ def test_a_setting_that_the_folder_does_not_know_is_no_change_at_its_default(tmp
 def test_a_bad_experiment_does_not_overwrite(tmp_path):
     run(experiment(), 2, tmp_path)
     before = contents(tmp_path)
+    adam = covey.client.LocalSGD(lr=0.1, optimizer="adam")
     with pytest.raises(covey.SettingsError, match="stacked engine cannot"):
-        run(stateful(), 2, tmp_path, overwrite=True, engine="stacked")
+        run(experiment(client=adam), 2, tmp_path, overwrite=True, engine="stacked")
     assert contents(tmp_path) == before
 
 

@@ -67,14 +67,14 @@ trial = support.experiment(
     client=rule(lr=0.05, batch_size=4),
     server=optim.Yogi(lr=0.01, bias_correction=True),
     compressor=compressor,
-    local=() if os.environ.get("ENGINE") == "stacked" else "4.bias",
+    local="4.bias",
 )
 result = support.run(
     trial,
     rounds,
     out,
     workers,
-    engine=os.environ.get("ENGINE", "auto"),
+    engine=os.environ.get("ENGINE", "sequential"),
     block=3,
     checkpoint_seconds=1000 if fate == "stall" else 0,
     callbacks=[lambda run: fate == "killed" and run.round == 5 and die()],
