@@ -230,7 +230,7 @@ states = st.recursive(tensors, lambda inner: st.dictionaries(st.text(max_size=4)
 
 @given(state=states, position=st.integers(0, 10**6), bit=st.integers(0, 7))
 def test_a_state_reads_back_and_no_flipped_bit_changes_it_unnoticed(tmp_path_factory, state, position, bit):
-    path, content = tmp_path_factory.getbasetemp() / "state", bytearray(encode_state(flat_copy({"all": state})))
+    path, content = tmp_path_factory.getbasetemp() / "state", bytearray().join(encode_state(flat_copy({"all": state})))
     path.write_bytes(content)
     torch.testing.assert_close(read_state(path), {"all": state})
     content[position % len(content)] ^= 1 << bit

@@ -206,5 +206,5 @@ def test_no_epsilon_is_claimed_for_a_model_that_has_seen_the_data_without_privac
 
 def test_a_model_with_notes_always_gives_the_same_file():
     model, notes = mlp(), {"round": "3", "validation_loss": "0.5", "privacy": '[{"rate": 1.0}]'}
-    [content] = {encode_model(model, Saving(), notes) for _ in range(8)}
+    [content] = {b"".join(encode_model(model, Saving(), notes)) for _ in range(8)}
     torch.testing.assert_close(safetensors.torch.load(content), dict(model.state_dict()))

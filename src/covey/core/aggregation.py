@@ -51,7 +51,7 @@ class WeightedSum(Accumulator):
         self._shares |= dict.fromkeys(update.clients, update.weight / len(update.clients))
 
     def finish(self) -> Aggregate:
-        return Aggregate(replace(self._total, shares=self._shares))
+        return Aggregate(replace(self._total, shares=self._shares, is_disposable=type(self) is WeightedSum))
 
 
 class ClientHalf:

@@ -117,6 +117,10 @@ class Timing(Stateful):
 class ServerOptimizer(Stateful):
     """Applies the aggregated pseudo-gradient."""
 
+    promises: ClassVar[Mapping[str, tuple[str, ...]]] = {"step_in_place": ("step",)}
+    step_in_place: ClassVar[Callable[..., tuple[Tensor, State]] | None] = None
+    """As `step`, but it may write the result over the gradient, which spares a copy of the model."""
+
     @abstractmethod
     def step(self, gradient: Tensor, state: State, context: ServerContext) -> tuple[Tensor, State]:
         """Returns the new trained vector and state. No argument is changed in place."""

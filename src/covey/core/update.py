@@ -1,7 +1,7 @@
 """Client updates, the check that screens them, and their weighted sums."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covey.core.assumptions import holds
-from covey.core.memory import room_for
+from covey.core.memory import empty_vector, room_for
 from covey.core.metrics import MetricSums
 from covey.core.tree import outline, to_device
 from covey.core.types import ClientId, Schema
@@ -45,6 +45,14 @@ class Update:
     @property
     def delta(self) -> Tensor:
         return self.tensors[DELTA]
+
+    @property
+    def is_finite(self) -> bool:
+        return all(map(is_finite, self.tensors.values()))
+
+    def pieces(self) -> Iterator[tuple[str, int, Tensor]]:
+        """Yields its values in order, each piece with its tensor's name and its start. They need not all be at hand."""
+        return ((name, 0, tensor) for name, tensor in self.tensors.items())
 
     def to(self, device: torch.device) -> "Update":
         return replace(self, tensors=to_device(self.tensors, device))
@@ -118,7 +126,7 @@ def fault(update: Update) -> str | None:
         return EMPTY
     if not 0 < update.weight < math.inf:
         return "weight not positive and finite"
-    return None if all(map(is_finite, update.tensors.values())) else NOT_FINITE
+    return None if update.is_finite else NOT_FINITE
 
 
 @dataclass(slots=True)
@@ -129,17 +137,32 @@ class Sum:
     weight: float = 0.0
     shares: dict[ClientId, float] | None = None
     """Each client's part of the weight, if the aggregator can tell."""
+    is_disposable: bool = False
+    """Whether nothing else refers to its tensors, so that the server's step may overwrite them."""
 
     def add(self, update: Update) -> None:
-        for name, tensor in update.tensors.items():
-            if name in self.tensors:
-                self.tensors[name].add_(tensor, alpha=update.weight)
+        new = update.tensors.keys() - self.tensors.keys()
+        for name, start, values in update.pieces():
+            whole = update.tensors[name]
+            if values is whole and name in new:
+                self.tensors[name] = torch.mul(values, update.weight, out=room_for(values))
+            elif values is whole:
+                self.tensors[name].add_(values, alpha=update.weight)
+            elif name in new:
+                if not start:
+                    self.tensors[name] = empty_vector(len(whole), whole.dtype, values.device)
+                torch.mul(values, update.weight, out=self.tensors[name][start : start + len(values)])
             else:
-                self.tensors[name] = torch.mul(tensor, update.weight, out=room_for(tensor))
+                self.tensors[name][start : start + len(values)].add_(values, alpha=update.weight)
         self.weight += update.weight
 
-    def mean(self) -> dict[str, Tensor]:
-        return {name: torch.div(tensor, self.weight, out=room_for(tensor)) for name, tensor in self.tensors.items()}
+    def mean(self, *, in_place: bool = False) -> dict[str, Tensor]:
+        return {
+            name: torch.div(
+                tensor, self.weight, out=tensor if in_place and tensor.is_floating_point() else room_for(tensor)
+            )
+            for name, tensor in self.tensors.items()
+        }
 
 
 class Merger:

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from covey.core.base_model import BaseModel, base_tensors
 from covey.core.layout import check_patterns, matches
+from covey.core.tensor_files import read_tensors
 from covey.core.tree import dense_parts
 from covey.errors import SettingsError, listed
 
@@ -68,15 +67,14 @@ def read_weights(path: Path) -> dict[str, Any]:
     if file.with_name("adapter_config.json").exists() and (file.name.startswith("adapter") or not file.exists()):
         raise SettingsError(f"{file.parent} holds an adapter for peft. Name the run folder around it.")
     try:
-        tensors = safetensors.torch.load(content := file.read_bytes())
-        notes = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}
+        tensors, notes = read_tensors(file)
         base = {f"%{BASE_MODEL}": BaseModel(**json.loads(notes[BASE_MODEL]))} if BASE_MODEL in notes else {}
         return {**restored(tensors), **json.loads(notes.get(EXTRA_STATE, "{}")), **base}
     except OSError as error:
         raise SettingsError(
             f"Cannot read the weights in {file}: {error.strerror}. Name a run folder or a safetensors file."
         ) from None
-    except (SafetensorError, TypeError, ValueError):
+    except (TypeError, ValueError):
         raise SettingsError(
             f"{file} is not a whole safetensors file. Covey unpickles nothing, so convert a .pt file with "
             "safetensors.torch.save_file(torch.load(path), new_path)."

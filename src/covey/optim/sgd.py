@@ -24,8 +24,13 @@ class SGD(ServerOptimizer):
         return {"momentum": torch.zeros_like(parameters)} if self.momentum else {}
 
     def step(self, gradient: Tensor, state: State, context: ServerContext) -> tuple[Tensor, State]:
+        return self._step(gradient, state, context, room_for(context.parameters))
+
+    def step_in_place(self, gradient: Tensor, state: State, context: ServerContext) -> tuple[Tensor, State]:
+        return self._step(gradient, state, context, gradient)
+
+    def _step(self, gradient: Tensor, state: State, context: ServerContext, out: Tensor | None) -> tuple[Tensor, State]:
         if self.momentum:
             gradient = gradient.add(state["momentum"], alpha=self.momentum)
             state = {"momentum": gradient}
-        parameters = context.parameters
-        return torch.sub(parameters, gradient, alpha=self.rate(context.round), out=room_for(parameters)), state
+        return torch.sub(context.parameters, gradient, alpha=self.rate(context.round), out=out), state

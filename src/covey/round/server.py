@@ -48,9 +48,12 @@ class Server:
     def step(self, before: ServerState, aggregate: Aggregate, context: ServerContext) -> ServerState:
         parts = before.parts | {self.aggregator.state_name: aggregate.state}
         parts["client"] = self.rule.after_round(aggregate.total, parts["client"], context)
-        mean = aggregate.total.mean()
+        in_place = aggregate.total.is_disposable and not parts["client"]  # which may have kept the sum
+        mean = aggregate.total.mean(in_place=in_place)
         gradient, parts["compressor"] = self.channel.recover(mean[DELTA], parts["compressor"], context.round)
-        trained, parts["optimizer"] = self.optimizer.step(gradient, parts["optimizer"], context)
+        is_spare = gradient is mean[DELTA] and not parts["compressor"] and gradient.dtype == context.parameters.dtype
+        step = (is_spare and promised(self.optimizer, "step_in_place")) or self.optimizer.step
+        trained, parts["optimizer"] = step(gradient, parts["optimizer"], context)
         if not is_finite(trained):
             raise DivergedError(
                 f"In round {context.round} the server's step was not finite. Check the aggregator, or lower server.lr."

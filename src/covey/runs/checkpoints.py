@@ -13,7 +13,7 @@ from covey.core import State, Weights
 from covey.core.tree import to_device
 from covey.errors import StorageError
 from covey.runs.client_states import ClientStates
-from covey.runs.files import DamagedFileError, encode_state, flat_copy, read_state
+from covey.runs.files import DamagedFileError, encode_state, flat, read_state
 from covey.storage.files import PARTIAL
 from covey.storage.folders import write_whole, writing
 
@@ -68,7 +68,7 @@ class Checkpoints:
         }
         with writing(path):
             self._folder.mkdir(0o700, exist_ok=True)
-            write_whole(path, encode_state(flat_copy(content)), private=True)
+            write_whole(path, encode_state(flat(content)), private=True)
             kept = self._previous | {path: index}
             for old in {*self.paths(), *self._folder.glob(f"round-*{PARTIAL}")} - kept.keys():
                 old.unlink()

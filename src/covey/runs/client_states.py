@@ -147,7 +147,7 @@ class ClientStates:
         with writing(path := self._path(digest, round)):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             with open_to_write(path, "wb", private=True) as file:
-                file.write(encode_state(tensors))
+                file.writelines(encode_state(tensors))
 
     def _path(self, digest: bytes, round: int) -> Path:
         return self._folder / f"{digest.hex()}-{round}.safetensors"

@@ -11,11 +11,11 @@ from urllib.parse import quote, unquote
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from covey.core import State
 from covey.core.base_model import Saving
+from covey.core.tensor_files import Pieces, encode_tensors, read_tensors
 from covey.core.tree import checksum
 from covey.core.weights import BASE_MODEL, EXTRA_STATE, restored, storable
 from covey.errors import SettingsError, StorageError
@@ -60,36 +60,40 @@ def flat_copy(state: State) -> dict[str, Tensor]:
 
 
 def nested_copy(tensors: Mapping[str, Tensor]) -> State:
+    return nested({name: tensor.clone() for name, tensor in tensors.items()})  # aligned as torch aligns
+
+
+def nested(tensors: Mapping[str, Tensor]) -> State:
     state: State = {}
     for name, tensor in sorted(tensors.items()):
         *parents, last = name.split("/")
         level = state
         for parent in parents:
             level = level.setdefault(unquote(parent), {})
-        level[unquote(last)] = tensor.clone()  # aligned as torch aligns
+        level[unquote(last)] = tensor
     return state
 
 
-def encode_state(tensors: dict[str, Tensor]) -> bytes:
+def flat(state: State) -> dict[str, Tensor]:
+    """As `flat_copy`, but dense tensors on the CPU are not copied."""
+    return {name: tensor.detach().to_dense().cpu() for name, tensor in flattened(state)}
+
+
+def encode_state(tensors: dict[str, Tensor]) -> Pieces:
     tensors = storable(tensors)
-    return safetensors.torch.save(
-        tensors, {"format_version": str(FORMAT_VERSION), "crc32": checksum(sorted(tensors.items()))}
-    )
+    return encode_tensors(tensors, {"format_version": str(FORMAT_VERSION), "crc32": checksum(sorted(tensors.items()))})
 
 
 def read_state(path: Path) -> State:
-    """Reads a state without mapping the file, which an enclave forbids and which would tie the tensors to it."""
     try:
-        content = path.read_bytes()
-        tensors = safetensors.torch.load(content)
-        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
-        version, crc = int(metadata["format_version"]), metadata["crc32"]
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        tensors, notes = read_tensors(path)
+        version, crc = int(notes["format_version"]), notes["crc32"]
+    except (OSError, KeyError, TypeError, ValueError) as error:
         raise DamagedFileError(f"{path} is damaged ({error})") from None
     if crc != checksum(sorted(tensors.items())):
         raise DamagedFileError(f"{path} is damaged (its checksum does not match)")
     check_version(path, version)
-    return nested_copy(restored(tensors))
+    return nested(restored(tensors))
 
 
 def flattened(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -112,7 +116,7 @@ def is_coveys_json(path: Path) -> bool:
         return False
 
 
-def encode_model(module: nn.Module, saving: Saving, notes: Mapping[str, str] | None = None) -> bytes:
+def encode_model(module: nn.Module, saving: Saving, notes: Mapping[str, str] | None = None) -> Pieces:
     state = {name: value for name, value in module.state_dict().items() if name not in saving.left_out}
     metadata = dict(notes or {})
     if saving.base and saving.left_out:
@@ -120,11 +124,10 @@ def encode_model(module: nn.Module, saving: Saving, notes: Mapping[str, str] | N
     # What JSON cannot hold is taken, on loading, from the module that the user's function builds.
     if others := {name: value for name, value in state.items() if _is_json(value)}:
         metadata[EXTRA_STATE] = json.dumps(others)
-    # Tied weights must not share memory.
-    return _encode_tensors({name: tensor.clone() for name, tensor in storable(state).items()}, metadata)
+    return encode_tensors(storable(state), PLAIN | metadata)
 
 
-def encode_adapter(module: Any, notes: Mapping[str, str] | None = None) -> dict[str, bytes]:
+def encode_adapter(module: Any, notes: Mapping[str, str] | None = None) -> dict[str, Pieces]:
     """Returns the files that peft saves of this model, by name."""
     with TemporaryDirectory() as folder:
         module.save_pretrained(folder, save_embedding_layers=False)  # to decide that, peft would ask the Hub
@@ -132,20 +135,8 @@ def encode_adapter(module: Any, notes: Mapping[str, str] | None = None) -> dict[
     settings = json.loads(config)
     if isinstance(settings.get("target_modules"), list):  # it comes from a set
         settings["target_modules"].sort()
-    contents = json.dumps(settings, indent=2).encode(), _encode_tensors(safetensors.torch.load(weights), notes or {})
-    return dict(zip(ADAPTER_FILES, contents, strict=True))
-
-
-def _encode_tensors(tensors: dict[str, Tensor], notes: Mapping[str, str]) -> bytes:
-    metadata = {**PLAIN, **notes}
-    content = safetensors.torch.save(tensors, metadata)
-    if len(metadata) == 1:
-        return content
-    # The library writes the notes in a random order, and the same model must give the same file.
-    length = int.from_bytes(content[:8], "little")
-    header = json.loads(content[8 : 8 + length]) | {"__metadata__": dict(sorted(metadata.items()))}
-    ordered = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length)
-    return b"".join([len(ordered).to_bytes(8, "little"), ordered, memoryview(content)[8 + length :]])
+    tensors = encode_tensors(safetensors.torch.load(weights), PLAIN | dict(notes or {}))
+    return {ADAPTER_FILES[0]: [json.dumps(settings, indent=2).encode()], ADAPTER_FILES[1]: tensors}
 
 
 def _is_json(value: Any) -> bool:

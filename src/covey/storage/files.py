@@ -27,7 +27,7 @@ def open_to_write(path: Path, mode: str, *, private: bool) -> BinaryIO:
     return file
 
 
-def replace_whole(path: Path, content: bytes | Iterable[bytes], *, private: bool = False) -> None:
+def replace_whole(path: Path, content: bytes | Iterable[bytes | memoryview], *, private: bool = False) -> None:
     """Replaces the file atomically, by syncing a temporary file and renaming it. A private file stays private."""
     partial = path.with_name(path.name + PARTIAL)
     private = private or (path.exists() and not path.stat().st_mode & 0o077)

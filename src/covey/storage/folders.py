@@ -29,7 +29,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
+def write_whole(path: Path, content: bytes | Iterable[bytes | memoryview], *, private: bool = False) -> None:
     with writing(path):
         replace_whole(path, content, private=private)
 

@@ -12,6 +12,7 @@ import torch
 from covey.core import Record, Role, State, Weights
 from covey.core.layout import matches
 from covey.core.part import Count, NonNegative, describe
+from covey.core.tree import to_device
 from covey.data import FederatedData
 from covey.data.encoding import Encoder
 from covey.data.recipes import recipe_of
@@ -79,7 +80,7 @@ class RunOptions(Record):
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Prepared:
     """All that is built from an experiment's settings. `job` is the part that workers are sent."""
 
@@ -97,6 +98,10 @@ class Prepared:
     """The model that it starts from. It has no tensors if training starts from scratch."""
     given: Mapping[str, FederatedData]
     """The training and held-out splits, before the task has prepared them."""
+
+    def release_weights(self) -> None:
+        """Keeps only the shapes of the initial weights. A run needs them no more once it has its state."""
+        self.weights, self.start = to_device(self.weights, "meta"), replace(self.start, tensors={})
 
     @cached_property
     def lineage(self) -> Lineage:

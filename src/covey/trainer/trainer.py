@@ -74,6 +74,8 @@ class Trainer:
             self._health = HealthCheck(earlier, under_attack=bool(job.attackers), is_private=bool(job.privacy))
             if start.parent:  # from here on it needs no parent
                 self.save()
+            self._prepared.release_weights()
+            start.state = start.state.to("meta")
             # An iterator may still be open when Python exits, which would then wait for the workers for ever.
             atexit.register(self.__exit__, None, None, None)
             resources.callback(atexit.unregister, self.__exit__)

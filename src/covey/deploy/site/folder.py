@@ -15,7 +15,7 @@ from covey.runs.files import (
     FORMAT_VERSION,
     PLAIN,
     encode_state,
-    flat_copy,
+    flat,
     is_coveys_json,
     read_manifest,
     read_notes,
@@ -88,7 +88,7 @@ class SiteFolder(ModelFolder):
         self.claim(_STATES)
         with writing(path := self._state_path(round)):
             path.parent.mkdir(0o700, exist_ok=True)
-        write_whole(path, encode_state(flat_copy(state)), private=True)
+        write_whole(path, encode_state(flat(state)), private=True)
 
     def delete_state(self, round: int) -> None:
         with writing(path := self._state_path(round)):

@@ -68,7 +68,7 @@ def join(
             skips_errors = site_plan.file.faults.skips_errors(is_private=bool(job.privacy))
             worker = Worker(job, engine, device=resources.devices[0], skips_errors=skips_errors)
             site = _Site(connection, site_plan, client, TaskRunner(site_plan, client, worker, folder), enter_run)
-            del site_plan  # frees the initial weights
+            site_plan.prepared.release_weights()
             site.run()
     return folder.model
 

@@ -18,7 +18,7 @@ from covey.deploy.protocol import Result, SiteTask, model_tensors
 from covey.deploy.site.folder import SiteFolder
 from covey.engine.evaluation import EvaluationBlock, Scores
 from covey.engine.worker import Block, BlockResult, Broadcast, Worker
-from covey.runs.files import nested_copy
+from covey.runs.files import nested
 
 logger = logging.getLogger("covey")
 
@@ -39,7 +39,7 @@ class ModelCache:
             if len(indices) and not 0 <= indices.min() <= indices.max() < len(self.broadcast.weights.trained):
                 raise wire.MalformedMessage("the model's indices are out of range")
             trained = self.broadcast.weights.trained.index_put_((indices,), trained)
-        self.broadcast = Broadcast(Weights(trained, buffers), nested_copy(tensors).get("parts", {}), round)
+        self.broadcast = Broadcast(Weights(trained, buffers), nested(tensors).get("parts", {}), round)
 
     def _check_shapes(self, head: object, forms: wire.Forms) -> None:
         expected, ((size,), dtype) = self._forms, self._forms["trained"]
