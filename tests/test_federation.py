@@ -211,7 +211,7 @@ def test_a_site_that_has_lost_its_state_says_so(federation):
     trial = federation(OWN, **STATEFUL)
     trial.run("--rounds=1")
     trial.serve()
-    assert "state of round 1 is not in" in trial.join(0, "--out=elsewhere").ends(1)
+    assert "state of round 1 is not in" in trial.join(0, "--out=elsewhere").ends(2)
 
 
 def test_cut_transfers_of_five_megabytes_are_retried_and_count_once(federation):

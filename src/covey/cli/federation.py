@@ -28,6 +28,8 @@ app = typer.Typer(rich_markup_mode=None)
 Url = Annotated[str, typer.Argument(metavar="URL", help="The aggregator, as https://host:port.", show_default=False)]
 Out = Annotated[str, typer.Option(metavar="DIR", help="The run folder.")]
 Identity = Annotated[Path, typer.Option(metavar="DIR", help="The certificate folder.")]
+EitherIdentity = Annotated[Path | None, typer.Option(metavar="DIR", help="A site's or the aggregator's.")]
+PolicyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="This site's policy. By default policy.toml.")]
 Proxy = Annotated[str | None, typer.Option(metavar="URL", help="An HTTP proxy. By default that in HTTPS_PROXY.")]
 Threads = Annotated[int | None, typer.Option(help="The compute threads. By default the plan's threads_per_worker.")]
 Enclave = Annotated[
@@ -104,6 +106,8 @@ def join(
     continue_from: Annotated[
         Path | None, typer.Option(metavar="DIR", help="This site's folder of the run that the aggregator continues.")
     ] = None,
+    policy: PolicyFile = None,
+    baseline: Annotated[bool, typer.Option(help="At the end, train alone for as many rounds, to compare.")] = True,
     settings: Set = None,
     threads: Threads = None,
     memory: Memory = None,
@@ -123,14 +127,30 @@ def join(
         patience=patience,
         overwrite=overwrite,
         continue_from=continue_from,
+        policy=policy,
+        baseline=baseline,
     )
-    print(f"The run is over. The model is {model}")
+    print(f"The run is over. The model is {model}" if model else "This site has left the run. It may join again.")
+
+
+@app.command()
+def leave(
+    url: Url = "https://localhost:8443",
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="At the aggregator, the site to go on without.")
+    ] = None,
+    identity: EitherIdentity = None,
+    proxy: Proxy = None,
+) -> None:
+    """Take a site out of the run, so that no round waits for it, until it joins again."""
+    name = covey.deploy.leave(url, identity=identity or (_AGGREGATOR if site else _SITE), site=site, proxy=proxy)
+    print(f"The site {name!r} has left the run.")
 
 
 @app.command()
 def status(
     url: Url = "https://localhost:8443",
-    identity: Annotated[Path | None, typer.Option(metavar="DIR", help="A site's or the aggregator's.")] = None,
+    identity: EitherIdentity = None,
     proxy: Proxy = None,
     as_json: Json = False,
 ) -> None:
@@ -147,6 +167,7 @@ def _status_table(report: dict[str, Any]) -> str:
         notes = ["awaited"] if name in report["waiting_for"] else []
         if site["slowing"]:
             notes.append("SLOWING DOWN")
+        notes += filter(None, ["has left" * site["left"], printable(site["other_versions"])])
         examples = "-" if site["examples"] is None else f"{site['examples']:,}"
         heard = "never" if site["silent_seconds"] is None else f"{site['silent_seconds']:.0f} s ago"
         times = " ".join(f"{seconds:.3g}" for seconds in site["recent_seconds"])

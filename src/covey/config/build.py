@@ -123,6 +123,11 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
             if key == "evaluation" and "fine_tune" in built[key]:
                 built[key] = built[key] | {"fine_tune": _fine_tune(built[key]["fine_tune"])}
             built[key] = PARTS[key].build(built[key]) if key in PARTS else _RECORDS[key](**built[key])
+    if built.get("privacy") and built.get("federation", Federation()).statistics == "private":
+        raise SettingsError(
+            f"{name}: its preprocessing comes from the sites' statistics, which epsilon does not cover. Take it from "
+            'public data, or if those statistics may be public, declare federation.statistics = "public".'
+        )
     with located(f"{name}, [[callbacks]]"):
         entries = built.pop("callbacks", [])
         entries = entries if isinstance(entries, list) else [entries]
@@ -131,6 +136,8 @@ def from_table(table: Table, folder: Path, name: str, load: Load | None = None) 
         built["task"] = with_paths_from(folder, task)
     with located(f"{name}, [data]"):  # last, since it is slow
         source = built["data"]
+        if task and source.classes and "classes" in task.inferred:
+            raise SettingsError("This task has classes of its own. State them in [task].")
         if task and task.text_columns:
             source = source.replace(text_columns=task.text_columns)
         splits, fitted = (

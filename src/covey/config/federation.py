@@ -1,8 +1,8 @@
 """The `[federation]` table. A simulation validates it and otherwise ignores it."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import StrictInt, StrictStr, model_validator
+from pydantic import Field, StrictInt, StrictStr, model_validator
 
 from covey.core import Record
 from covey.core.part import Count, OneOrSeveral, Positive
@@ -17,6 +17,10 @@ class Federation(Record):
     """The seconds after which a round stops waiting, once it has its quorum. By default it waits for all."""
     quorum: Count | None = None
     """The valid updates that a round needs by then. By default one."""
+    outlier_factor: Annotated[float, Field(gt=1, allow_inf_nan=True)] = 100.0
+    """Under the mean, an update so many times as long as the other sites' is rejected. `inf` accepts all."""
+    statistics: Literal["private", "public"] | None = None
+    """Set where `covey stats` has filled in the plan. A private run needs it declared "public"."""
 
     @model_validator(mode="after")
     def _fits(self) -> Self:

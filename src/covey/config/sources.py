@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 from pydantic import Field
 
 from covey import data
@@ -17,9 +18,10 @@ from covey.core.randomness import forked_globals
 from covey.core.references import bind, resolve, users_traceback
 from covey.core.types import Split
 from covey.data.catalog import CATALOG
-from covey.data.clients import as_federated
-from covey.data.examples import as_examples
+from covey.data.clients import Drawn, as_federated
+from covey.data.examples import Rows, as_examples
 from covey.data.holding import Cut, ShareOfExamples
+from covey.data.numbering import renumbered
 from covey.data.opening import Dataset, is_hugging_face
 from covey.data.reading import Reading
 from covey.data.sites import as_site, site_share
@@ -36,6 +38,9 @@ _ARGUMENTS = {"train": "data", "validation": "validation", "test": "test"}
 _OF_TRAINING = ("partition", "validation", "test", "hold_out", "max_examples")
 _OF_ONE_SOURCE = ("path", "options", "splits", "client", "split_column", "sheet")
 _FUNCTION = re.compile(r"[\w.]{2,}:[\w.]+")
+
+Regroup: TypeAlias = Callable[[data.FederatedData, dict[str, Rows]], dict[str, Rows]]
+"""Given a site's data and the rows drawn for each split, returns the splits that are to have other rows."""
 
 
 class Loaded(NamedTuple):
@@ -88,9 +93,23 @@ class Data(Reading, data.Supervised):
         return rows.map(settings.augment) if settings.augment else rows
 
     def load_local(
-        self, folder: Path, seed: int, site_data: Any, site: ClientId, *, for_task: bool, learns: bool = False
+        self,
+        folder: Path,
+        seed: int,
+        site_data: Any,
+        site: ClientId,
+        *,
+        for_task: bool,
+        learns: bool = False,
+        regroup: Regroup | None = None,
     ) -> Loaded:
         """Loads a path, or data in memory, as one site's data. Preprocessing is fitted only with `learns`."""
+        return self._prepared(self.site_splits(folder, seed, site_data, site, regroup), seed, for_task, site, learns)
+
+    def site_splits(
+        self, folder: Path, seed: int, site_data: Any, site: ClientId, regroup: Regroup | None = None
+    ) -> dict[str, data.FederatedData]:
+        """Returns a site's splits as they are read, with any fractions held out."""
         if isinstance(site_data, str | os.PathLike):
             path = Path(site_data).expanduser().absolute()
             is_function = _FUNCTION.fullmatch(self.source)
@@ -99,15 +118,31 @@ class Data(Reading, data.Supervised):
         else:
             splits = self._named(site_data)
         splits = {name: as_site(data, site) if _has_clients(data) else data for name, data in splits.items()}
-        return self._prepared(splits, seed, for_task, site=site, learns=learns)
+        whole, splits = as_site(splits["train"], site), {**splits}
+        numbers = (np.arange(whole.size(site)),) * 2
+        numbered = {"train": {site: numbers} if _has_clients(splits["train"]) else numbers}
+        splits = {name: as_site(rows, site) for name, rows in self._with_held_out(splits, seed).items()}
+        if regroup and (self.test or self.validation):
+            cut = {name: as_site(rows, site) for name, rows in self._with_held_out(numbered, seed).items()}
+            rows = {name: part.read(site, np.arange(part.size(site)), Key(0))[0].numpy() for name, part in cut.items()}
+            used = whole.select([*self.features, self.label]) if self.features and not self.map else whole
+            splits |= {name: Drawn(whole, site, moved_rows) for name, moved_rows in regroup(used, rows).items()}
+        return splits
 
     def load_share(
-        self, folder: Path, seed: int, site: ClientId, sites: Sequence[ClientId], *, for_task: bool
+        self,
+        folder: Path,
+        seed: int,
+        site: ClientId,
+        sites: Sequence[ClientId],
+        *,
+        for_task: bool,
+        regroup: Regroup | None = None,
     ) -> Loaded:
         """Loads a site's share of the source, partitioned as in a simulation. A source of one client is all its."""
         splits = self._splits(folder, seed)
         if not self.partition and len(as_federated(splits["train"]).client_ids) == 1:
-            return self.load_local(folder, seed, splits, site, for_task=for_task)
+            return self.load_local(folder, seed, splits, site, for_task=for_task, regroup=regroup)
         whole = self._prepared(splits, seed, for_task, learns=False).splits
         if site not in whole["data"].client_ids:
             raise DataError(f"{self.source} has no client {site!r}. Name this site's own files with --data.")
@@ -119,23 +154,16 @@ class Data(Reading, data.Supervised):
         if for_task and self.augment:
             raise SettingsError("A task does its own augmenting. Leave out augment.")
         partitioner = None if self.partition is None or site is not None else PARTITIONERS.build(self.partition)
-        for name, amount in (("test", self.test), ("validation", self.validation)):
-            if amount and splits.get(name) is not None:
-                raise SettingsError(f"{self.source} has its own {name} data. Leave out {name}.")
-            if amount:
-                splits["train"], splits[name] = self._hold_out(splits["train"], amount, seed, name)
-        if site is not None:
-            splits = {name: as_site(rows, site) for name, rows in splits.items() if rows is not None}
+        splits = self._with_held_out(splits, seed) if site is None else splits
         has_clients = _has_clients(splits["train"])
         if not has_clients and not partitioner:
             raise SettingsError('This data has no clients yet. Add, say: partition = { kind = "iid", clients = 100 }')
-        splits = {name: rows for name, rows in splits.items() if rows is not None}
         splits = {name: as_federated(rows) if isinstance(rows, Mapping) else rows for name, rows in splits.items()}
         has_columns = has_clients and isinstance(next(splits["train"].pooled(1, shuffle=False), None), dict)
         encode = fitted = None
         if self.map or for_task or not has_columns:
             what = "a task's data" if for_task else "data that has no named columns, or has a map"
-            self._refuse(data.Supervised, what, but="label" if has_columns else "")
+            self._refuse(data.Supervised, what, but=["classes", *["label"] * has_columns])
         else:
             fitted = self._supervised().fitted(splits["train"], learns=learns)
             encode = self._supervised().encoder(fitted)
@@ -143,12 +171,23 @@ class Data(Reading, data.Supervised):
             splits["train"] = data.partition(splits["train"], partitioner, labels=self.label if has_columns else None)
         if self.max_examples:
             splits["train"] = splits["train"].head(self.max_examples)
+        if self.classes and not encode:
+            splits = {name: renumbered(as_federated(rows), self.label, self.classes) for name, rows in splits.items()}
         if self.map:
             splits = {name: as_federated(rows).map(self.map) for name, rows in splits.items()}
         splits = {name: encode(rows) if encode else rows for name, rows in splits.items()}
         if self.augment:
             splits["train"] = splits["train"].map(self.augment)
         return Loaded({_ARGUMENTS[name]: rows for name, rows in splits.items()}, fitted)
+
+    def _with_held_out(self, splits: dict[str, Any], seed: int) -> dict[str, Any]:
+        splits = {name: rows for name, rows in splits.items() if rows is not None}
+        for name, amount in (("test", self.test), ("validation", self.validation)):
+            if amount and name in splits:
+                raise SettingsError(f"{self.source} has its own {name} data. Leave out {name}.")
+            if amount:
+                splits["train"], splits[name] = self._hold_out(splits["train"], amount, seed, name)
+        return splits
 
     def _supervised(self) -> data.Supervised:
         settings = self._given(data.Supervised)
@@ -158,8 +197,8 @@ class Data(Reading, data.Supervised):
     def _given(self, record: type[Record]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in record.model_fields if name in self.model_fields_set}
 
-    def _refuse(self, record: type[Record], what: str, but: str = "") -> None:
-        if names := [name for name in self._given(record) if name != but]:
+    def _refuse(self, record: type[Record], what: str, but: Sequence[str] = ()) -> None:
+        if names := [name for name in self._given(record) if name not in but]:
             raise SettingsError(f"{names[0]} does not apply to {what}. Leave it out.")
 
     def _splits(self, folder: Path, seed: int) -> dict[str, Any]:
@@ -183,7 +222,7 @@ class Data(Reading, data.Supervised):
         else:
             return self._opened(path)
         if not is_hugging_face(loaded):
-            self._refuse(Reading, self.source, but="text_columns")
+            self._refuse(Reading, self.source, but=["text_columns"])
             if self.splits:
                 raise SettingsError(f"splits does not apply to {self.source}. Leave it out.")
         return self._named(loaded)

@@ -21,6 +21,7 @@ from covey.data.classes import (
 from covey.data.encoding import Encoded, Encoder, as_numbers, may_be_number, not_finite, side_by_side
 from covey.data.layers import is_public, layers, root, source_digest
 from covey.data.locating import cells, listed, locating, place_of
+from covey.data.numbering import Renumbered, class_names, source_classes
 from covey.data.reading import Names
 from covey.data.spelling import is_numeral, matching_names
 from covey.data.views import FederatedData, Mapped
@@ -61,7 +62,7 @@ class Supervised(Record):
 
     def encoder(self, fitted: Self) -> Callable[[FederatedData], FederatedData]:
         columns = [*(fitted.features or ()), self.label]
-        return lambda data: Encoded(data.select(columns), Encoder(self, fitted, _folder_names(data, self.label)))
+        return lambda data: Encoded(data.select(columns), Encoder(self, fitted, self._source_names(data)))
 
     def inheriting(self, fitted: Self, earlier: Self) -> Self:
         """Returns `fitted`, with whatever these settings leave unstated taken from an `earlier` run's settings."""
@@ -104,7 +105,7 @@ class Supervised(Record):
         given = self.categories if isinstance(self.categories, dict) else {}
         numbers = [name for name in features if name not in categories]
         lack_moments = [name for name in numbers if name not in self.moments] if self._uses_moments else []
-        folders = _folder_names(train, self.label)
+        folders = self._source_names(train)
         lacks_classes = bool(folders or not isinstance(first[self.label], Tensor)) and not self.classes
         if learns:
             categorical = [*self.categories, self.label] if lacks_classes and not folders else [*self.categories]
@@ -153,6 +154,14 @@ class Supervised(Record):
         if self._uses_moments and not self.moments and not is_all_categories:
             return _must_state("moments")
         return None
+
+    def _source_names(self, data: FederatedData) -> list[str]:
+        """Returns the names by which the label's numbers are read: those of image folders, or where classes are stated.
+
+        The numbers depend on which classes a site has; the names do not.
+        """
+        is_by_name = getattr(root(data), "format", "") == "image folders" or not all(map(is_numeral, self.classes))
+        return class_names(data, self.label) if is_by_name else []
 
     @property
     def _uses_moments(self) -> bool:
@@ -207,26 +216,14 @@ def _must_state(setting: str) -> str:
     )
 
 
-def _folder_names(data: FederatedData, label: str) -> list[str]:
-    """Returns the class names of image folders. Their numbers depend on which classes a site has; names do not."""
-    return class_names(data, label) if getattr(root(data), "format", "") == "image folders" else []
-
-
-def class_names(data: FederatedData, label: str) -> list[str]:
-    """Returns the names that the source has for a label's numbers, if any."""
-    source = root(data)
-    if not hasattr(source, "schema") or label not in source.schema.names:
-        return []
-    from covey.data.columns import meaning  # which needs Arrow
-
-    return list(meaning(source.schema.field(label)).get("names", ()))
-
-
 def target_names(data: FederatedData, label: str) -> list[str]:
     """Returns the classes that the targets stand for, if they are known. A map of the user's may renumber them."""
-    last = next((layer for layer in layers(data) if isinstance(layer, Mapped) and not layer.only_selects), None)
+    changing = (layer for layer in layers(data) if isinstance(layer, Mapped))
+    last = next((layer for layer in changing if not layer.only_selects or isinstance(layer, Renumbered)), None)
+    if isinstance(last, Renumbered):
+        return last.classes
     if not isinstance(last, Encoded):
-        return [] if last else class_names(data, label)
+        return [] if last else source_classes(data, label)
     fitted = last.fitted
     is_as_read = fitted.label_above is None and not fitted.regression
     return [*fitted.classes] or (target_names(last._source, fitted.label) if is_as_read else [])

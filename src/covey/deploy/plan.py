@@ -13,13 +13,15 @@ from covey.aggregate import TrustingRule
 from covey.config.build import ExperimentFile, Load, from_table, located, modules_in
 from covey.config.federation import Federation
 from covey.config.kinds import PARTS
-from covey.config.sources import Data, Loaded
+from covey.config.sources import Data, Loaded, Regroup
 from covey.config.text import Table, override, read_table
 from covey.core import ClientId, Role
 from covey.core.part import describe
 from covey.core.tree import checksum
 from covey.data import Supervised
 from covey.data.clients import as_federated
+from covey.data.layers import is_public
+from covey.data.numbering import source_classes
 from covey.data.sites import Sites
 from covey.errors import DataError, SettingsError, suggest
 from covey.experiment.preparation import prepare, sizes_from_data, with_start
@@ -46,6 +48,7 @@ class PreparedPlan:
     """The settings and code digests that must match between a site and the aggregator."""
     sites: Mapping[str, ClientId]
     """Each site's client id, by the name in its certificate."""
+    table: Table
 
     @property
     def options(self) -> RunOptions:
@@ -89,7 +92,7 @@ class Plan:
 
         return self._prepare(load, self.table, run)
 
-    def for_site(self, name: str, data: Any = None) -> PreparedPlan:
+    def for_site(self, name: str, data: Any = None, regroup: Regroup | None = None) -> PreparedPlan:
         """Prepares the plan for a site. `data` is a path or data in memory, and defaults to the plan's source."""
         if name not in self.sites:
             raise SettingsError(
@@ -99,9 +102,9 @@ class Plan:
 
         def load(source: Data, seed: int, for_task: bool) -> dict[str, Any]:
             if data is None:
-                local = source.load_share(self.folder, seed, site, ids, for_task=for_task).splits
+                local = source.load_share(self.folder, seed, site, ids, for_task=for_task, regroup=regroup).splits
             else:
-                local = source.load_local(self.folder, seed, data, site, for_task=for_task).splits
+                local = source.load_local(self.folder, seed, data, site, for_task=for_task, regroup=regroup).splits
             if not local["data"].sizes.any():
                 raise DataError(f"There are no training examples for the site {name!r}. Name its files with --data.")
             return {name: Sites(ids, held=split, site=site) for name, split in local.items() if split.sizes.any()}
@@ -121,6 +124,10 @@ class Plan:
                 for name in ("features", "categories", "moments", "classes"):
                     if stated[name]:
                         inferred[f"data.{name}"] = stated[name]
+            train, task = as_federated(loaded["data"]), self.table.get("task")
+            has_own = task and "classes" in PARTS["task"].build(task).inferred
+            if not (source.classes or has_own or is_public(train)) and (names := source_classes(train, source.label)):
+                inferred.setdefault("data.classes", names)
             return loaded
 
         # A data sample may have fewer clients than these parts need. By passing one, the user declares it public.
@@ -170,9 +177,13 @@ class Plan:
         settings = {key: value for key, value in prepared.settings.items() if key not in _SPLITS} | added
         frozen = checksum([model_spec.fixed[slot.name] for slot in model_spec.layout[Role.FROZEN]])
         agreed = {key: value for key, value in settings.items() if key != "evaluation"}
+        if not prepared.job.attack:  # whose attackers are drawn from the list
+            del agreed["federation"]  # so that sites can be added without a new copy for all
         agreed |= {"evaluation": {"fine_tune": prepared.job.fine_tune}} if prepared.job.fine_tune else {}
         terms = dict(dotted(describe(agreed))) | {"shapes": shapes(model_spec.layout), "frozen weights": frozen}
-        return PreparedPlan(file, replace(prepared, settings=settings), json.loads(json.dumps(terms)), self.sites)
+        return PreparedPlan(
+            file, replace(prepared, settings=settings), json.loads(json.dumps(terms)), self.sites, self.table
+        )
 
 
 def _read_from(path: Path) -> list[Path]:

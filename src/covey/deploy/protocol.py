@@ -1,6 +1,8 @@
 """The messages between sites and the aggregator. docs/protocol.md specifies them."""
 
 import math
+import platform
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -24,6 +26,20 @@ HEARTBEAT_SECONDS = 1
 Kind: TypeAlias = Literal["update", Split]
 """Training, or the evaluation of a split."""
 _Token = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+_Word = Annotated[str, Field(pattern=r"^[\w.+-]{1,60}$")]
+Versions: TypeAlias = Annotated[dict[_Word, _Word], Field(max_length=16)]
+
+
+def library_versions() -> dict[str, str]:
+    """Returns the versions of Python and of the loaded libraries that decide what a model computes."""
+    loaded = (name for name in ("covey", "torch", "numpy", "transformers", "peft") if name in sys.modules)
+    return {"python": platform.python_version(), **{name: str(sys.modules[name].__version__) for name in loaded}}
+
+
+def other_versions(site: Mapping[str, str], aggregator: Mapping[str, str]) -> str:
+    """Lists the libraries whose versions differ, and is empty if none does."""
+    names = (name for name in site if aggregator.get(name, site[name]) != site[name])
+    return ", ".join(f"{name} {site[name]} (the aggregator has {aggregator[name]})" for name in names)
 
 
 class JsonMessage(BaseModel):
@@ -43,11 +59,20 @@ class JsonMessage(BaseModel):
 class JoinRequest(JsonMessage):
     terms: dict[str, Any]
     sizes: dict[Split, Annotated[Natural, Field(lt=2**40)]]
+    versions: Versions = {}
+    is_retry: bool = False
+    """Whether this process has joined before. Such a request does not undo the site's leaving."""
 
 
 class JoinReply(JsonMessage):
     run: _Token
     session: _Token
+    versions: Versions = {}
+
+
+class LeaveRequest(JsonMessage):
+    site: str | None = None
+    """The aggregator's own certificate may name any site."""
 
 
 class SiteTask(JsonMessage):

@@ -55,7 +55,7 @@ def rehearse(plan: StrPath, out: StrPath, *, overrides: Iterable[str] = (), **op
                 flags = [f"--plan={plan}", f"--identity={identity}", *(f"--set={value}" for value in overrides)]
                 if name in earlier:
                     flags.append(f"--continue-from={earlier[name]}")
-                arguments = [f"https://127.0.0.1:{port}", "--patience=10", "--overwrite", *flags]
+                arguments = [f"https://127.0.0.1:{port}", "--patience=10", "--overwrite", "--no-baseline", *flags]
                 log = folder.path / SITES / f"{number}.log"
                 sites[name] = processes.enter_context(_site_process(arguments, log)), log
             threading.Thread(target=_watch, args=(sites, has_ended, abort), name="covey-sites", daemon=True).start()

@@ -8,13 +8,15 @@ JSON are made and read here.
 import json
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from xxhash import xxh3_64
 
+from covey.core.memory import empty_vector
 from covey.core.tree import raw_bytes
 
 CHUNK_BYTES = 2**20
@@ -158,9 +160,9 @@ def _forms(text: str) -> Forms:
     return forms
 
 
-def read(stream: Stream, inspect: Inspect) -> tuple[Any, dict[str, Tensor]]:
-    """Reads one message. Returns its head, and its tensors in newly allocated, aligned memory."""
-    parser, buffer = Parser(inspect), memoryview(bytearray(CHUNK_BYTES + _JSON_BYTES))
+def opened(stream: Stream, inspect: Inspect) -> tuple[Parser, Iterator[Piece]]:
+    """Reads a message's head. Returns the parser that has it, and the pieces, each valid until the next is read."""
+    parser, buffer = Parser(inspect), np.empty(CHUNK_BYTES + _JSON_BYTES, np.uint8).data
 
     def filled(length: int) -> memoryview:
         done = 0
@@ -170,10 +172,18 @@ def read(stream: Stream, inspect: Inspect) -> tuple[Any, dict[str, Tensor]]:
             done += count
         return buffer[:length]
 
-    parser.chunk(filled(parser.length(filled(FRAME.size))))
-    tensors = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in parser.forms.items()}
-    while not parser.is_done:
-        piece = parser.chunk(filled(parser.length(filled(FRAME.size))))
-        assert piece
-        raw_bytes(tensors[piece.name])[piece.start : piece.start + len(piece.values)] = piece.values
+    def next_piece() -> Piece | None:
+        return None if parser.is_done else parser.chunk(filled(parser.length(filled(FRAME.size))))
+
+    next_piece()
+    return parser, iter(next_piece, None)
+
+
+def read(stream: Stream, inspect: Inspect) -> tuple[Any, dict[str, Tensor]]:
+    """Reads one message. Returns its head, and its tensors in newly allocated, aligned memory."""
+    parser, pieces = opened(stream, inspect)
+    tensors = {name: empty_vector(math.prod(shape), dtype).view(shape) for name, (shape, dtype) in parser.forms.items()}
+    targets = {name: raw_bytes(tensor) for name, tensor in tensors.items()}
+    for piece in pieces:
+        targets[piece.name][piece.start : piece.start + len(piece.values)] = piece.values
     return parser.head, tensors

@@ -30,7 +30,7 @@ from covey.engine.losses import Outputs
 from covey.engine.model_spec import own_module
 from covey.errors import SettingsError
 from covey.runs.exposure import EVERYTHING
-from covey.runs.files import read_notes
+from covey.runs.files import read_manifest, read_notes
 from covey.runs.folder import BEST, MODEL, RunFolder
 from covey.runs.history import History
 from covey.runs.prediction.interface import INPUTS, TARGETS, Column, Interface, carried_over, text_column
@@ -64,7 +64,8 @@ def open_run(
     """
     path = resolved(folder)
     run, file = (RunFolder(path.parent), path) if path.name in (MODEL, BEST) else (RunFolder(path), path / MODEL)
-    if (manifest := None if run.path.is_file() else run.read_manifest()) is None:
+    manifest = None if run.path.is_file() else run.read_manifest() or _site_manifest(run.path)
+    if manifest is None:
         if cell := next(path.glob("*/experiment.json"), None):
             raise SettingsError(f"{folder} holds several runs. Name one of them, such as {cell.parent}.")
         raise SettingsError(f"{folder} is not a run folder, as it has no experiment.json. Name the one given to --out.")
@@ -92,6 +93,14 @@ def open_run(
         PrivacyScope.of(settings),
         _refuse_log,
     )
+
+
+def _site_manifest(folder: Path) -> dict[str, Any] | None:
+    """A site's model has its own local tensors, and its manifest describes it as a run's does."""
+    manifest = read_manifest(folder / "site.json", "Restore it.")
+    if manifest and "settings" not in manifest:
+        raise SettingsError(f"{folder} does not describe its model yet. Join the finished run again, and it will.")
+    return manifest and manifest | {"settings": manifest["settings"] | {"alone": False}}
 
 
 def _refuse_log(round: int, values: Mapping[str, Any]) -> None:
@@ -209,8 +218,8 @@ class _Recorded:
         source = self._data
         if not source or source.map or self.task or not source._given(data.Supervised):
             return None
-        stated = source._supervised()
-        return stated.replace(categories=stated.categories or {}, features=stated.features or ("image",))
+        stated, columns = source._supervised(), (self.manifest.get("interface") or {}).get("columns", ["image"])
+        return stated.replace(categories=stated.categories or {}, features=stated.features or tuple(columns))
 
     def _steps(self, interface: Interface) -> Sequence[Any]:
         own, maps = [name for name in interface.steps if name != SUPERVISED], self.maps

@@ -41,6 +41,8 @@ class RunFingerprint:
 
     settings: Mapping[str, Any]
     fingerprints: Mapping[str, Any]
+    admits_sites: bool = False
+    """Whether a resumed federation may have further sites. Privacy, control variates and attacks fix who there is."""
 
     @classmethod
     def of(
@@ -62,13 +64,16 @@ class RunFingerprint:
             **{f"{name} contents": contents(data) for name, data in local.items()},
             **{f"{name} code": str(Digest(code[name])) for name in _CODE if code.get(name) is not None},
         }
-        return cls(settings, fingerprints)
+        return cls(settings, fingerprints, job.is_elsewhere and not (job.privacy or job.attack or job.channel.extras))
 
     def manifest(self) -> dict[str, Any]:
         return {"settings": describe(self.settings), "fingerprints": dict(self.fingerprints)}
 
     def changes(self, manifest: Mapping[str, Any]) -> list[str]:
         """Describes how this differs from a stored run. Fingerprints are reported only if no setting differs."""
+        before = manifest["settings"].get("federation", {}).get("sites")
+        if self.admits_sites and before and before == self.settings["federation"]["sites"][: len(before)]:
+            manifest = {**manifest, "settings": manifest["settings"] | {"federation": self.settings["federation"]}}
         return self.changed_settings(manifest) or self._changed_fingerprints(manifest)[:1]
 
     def all_changes(self, manifest: Mapping[str, Any]) -> list[str]:

@@ -16,6 +16,7 @@ from covey.core.tree import to_device
 from covey.data import FederatedData
 from covey.data.encoding import Encoder
 from covey.data.recipes import recipe_of
+from covey.data.sites import Sites
 from covey.data.views import Mapped
 from covey.engine.blame import needing_memory
 from covey.engine.evaluation import Evaluation
@@ -135,6 +136,7 @@ class Prepared:
     def _typical_data(self) -> FederatedData:
         """That split as it was given, without an experiment file's augmentation."""
         data, table = self.given[self._typical_split], (self.source or {}).get("table", {}).get("data", {})
+        data = (isinstance(data, Sites) and data.held) or data
         return (
             data._source
             if self._typical_split == "train" and table.get("augment") and isinstance(data, Mapped)
@@ -148,6 +150,7 @@ class Prepared:
             return None
         task, outputs = self.settings["task"], self.job.conventions.outputs or "values"
         prepared = self.job.splits[self._typical_split] if task else self._typical_data
+        prepared = (isinstance(prepared, Sites) and prepared.held) or prepared
         return interface_of(self._typical_data, prepared, task, outputs)
 
     def preprocessing(self) -> Preprocessing:

@@ -14,21 +14,23 @@ from covey.deploy.protocol import model_tensors
 from covey.deploy.wire import Message
 from covey.engine.worker import Broadcast
 
-_SAMPLE = 4096
+_SAMPLE, _PIECE = 4096, 2**20
 _MOST_STEPS = 256
 
 
 class ModelSnapshot:
     """The model after `round` rounds. It never changes, so any thread may read it."""
 
-    def __init__(self, broadcast: Broadcast, earlier: "ModelSnapshot | None") -> None:
+    def __init__(self, broadcast: Broadcast, earlier: "ModelSnapshot | None", *, is_compressed: bool) -> None:
         self.round = broadcast.round
         self._tensors: Mapping[str, Tensor] = to_device(model_tensors(broadcast), "cpu")
-        self._steps: deque[NDArray[np.intp]] = deque(maxlen=_MOST_STEPS)
+        self._steps: deque[NDArray[np.integer]] = deque(maxlen=_MOST_STEPS)
         """The positions that each of the last rounds changed."""
         trained = self._tensors["trained"]
-        self._max_changes = trained.nbytes // (trained.itemsize + index_type(len(trained)).itemsize)
-        """Beyond this many changed values, a sparse update with its indices is larger than the whole model."""
+        self._index = np.int32 if index_type(len(trained)) is torch.int32 else np.int64
+        self._max_changes = trained.nbytes // (trained.itemsize + self._index().itemsize) // (1 if is_compressed else 4)
+        """Beyond this many, the changes with their indices are larger than the model. With no compressor, a step that
+        happens to be sparse must be a quarter of that, since the changes take memory beside the model."""
         if earlier and earlier.round == self.round - 1:
             self._note_step(earlier)
         self._messages = {0: Message({"round": self.round}, self._tensors)}
@@ -38,9 +40,13 @@ class ModelSnapshot:
         behind = self.round - has if has is not None and 0 < self.round - has <= len(self._steps) else 0
         if behind not in self._messages:
             trained = self._tensors["trained"]
-            places = np.unique(np.concatenate([*self._steps][-behind:]))
-            indices = places.astype(np.int32 if index_type(len(trained)) is torch.int32 else np.int64)
-            changes = {"indices": torch.from_numpy(indices), "trained": torch.from_numpy(trained.numpy()[places])}
+            indices = self._steps[-1]
+            if behind > 1:
+                has_changed = np.zeros(len(trained), bool)
+                for step in [*self._steps][-behind:]:
+                    has_changed[step] = True
+                indices = np.flatnonzero(has_changed).astype(self._index)
+            changes = {"indices": torch.from_numpy(indices), "trained": torch.from_numpy(trained.numpy()[indices])}
             self._messages = {
                 0: self._messages[0],
                 behind: Message({"round": self.round}, {**self._tensors, **changes}),
@@ -54,7 +60,14 @@ class ModelSnapshot:
             for vector in (earlier._tensors["trained"], self._tensors["trained"])
         )
         stride = max(1, len(after) // _SAMPLE) | 1
-        if (before[::stride] != after[::stride]).mean() < 0.75:  # a dense step is seen without reading all of it
-            self._steps.extend([*earlier._steps, np.flatnonzero(before != after)])
+        if (before[::stride] != after[::stride]).mean() * len(after) > 1.25 * self._max_changes + 64 * stride:
+            return  # a dense step is seen without reading all of it
+        pieces, count = [np.zeros(0, self._index)], 0
+        for start in range(0, len(after), _PIECE):
+            places = np.flatnonzero(before[start : start + _PIECE] != after[start : start + _PIECE])
+            if (count := count + len(places)) > self._max_changes:
+                return
+            pieces.append((start + places).astype(self._index))
+        self._steps.extend([*earlier._steps, np.concatenate(pieces)])
         while sum(map(len, self._steps)) > self._max_changes:
             self._steps.popleft()

@@ -4,15 +4,12 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from torch import Tensor
-
-from covey.deploy import wire
-from covey.deploy.protocol import Result
+from covey.deploy.aggregator.answers import Receipt, StoredAnswer
 from covey.errors import StorageError
 from covey.runs.files import FORMAT_VERSION, check_version
 from covey.runs.folder import INBOX, ROLL, RunFolder
@@ -35,9 +32,13 @@ class Inbox:
         }
         check_version(self._roster_path, roster["format_version"])
         self._entries, self.run = roster, str(roster["run"])
+        has_new_sites = roster.get("listed", len(sites)) != len(sites)  # the stored rounds were without them
         with writing(self._folder):
-            for partial in self._entries_like("*.partial"):
-                partial.unlink()
+            for path in self._entries_like("*" if has_new_sites else "*.partial"):
+                path.unlink()
+        if has_new_sites:
+            self._update_roster(listed=len(sites))
+        self._entries |= {"listed": len(sites)}
 
     @property
     def sizes(self) -> Mapping[str, Mapping[str, int]]:
@@ -52,10 +53,26 @@ class Inbox:
         """Returns the serial number of the certificate with which the site last joined, or 0."""
         return int(self._entries.get("serials", {}).get(site, "0"), 16)
 
+    @property
+    def left(self) -> Set[str]:
+        """The sites that have left, until they join again."""
+        return set(self._entries.get("left", ()))
+
+    def first_size(self, site: str) -> int:
+        """Returns the training examples that a site first joined with. Updates are added up in their order."""
+        return int(self._entries.get("first_sizes", {}).get(site, self._entries["sizes"].get(site, {}).get("train", 0)))
+
     def enrol(self, site: str, sizes: Mapping[str, int], serial: int) -> None:
+        first = (self.has_begun and self.first_size(site)) or sizes["train"]
         self._update_roster(
-            sizes={**self.sizes, site: sizes}, serials={**self._entries.get("serials", {}), site: f"{serial:x}"}
+            sizes={**self.sizes, site: sizes},
+            first_sizes={**self._entries.get("first_sizes", {}), site: first},
+            serials={**self._entries.get("serials", {}), site: f"{serial:x}"},
+            left=sorted(self.left - {site}),
         )
+
+    def leave(self, site: str) -> None:
+        self._update_roster(left=sorted({*self.left, site}))
 
     def begin(self) -> None:
         self._update_roster(has_begun=True)
@@ -78,7 +95,8 @@ class Inbox:
         finally:
             path.unlink(missing_ok=True)
 
-    def flush(self, file: IO[bytes]) -> None:
+    def flush(self, file: IO[bytes], receipt: Receipt) -> None:
+        file.write(receipt.encoded())
         file.flush()
         os.fsync(file.fileno())
 
@@ -87,16 +105,8 @@ class Inbox:
         with suppress(OSError):  # not every system can sync a folder
             sync(self._folder)
 
-    def read(self, task: str, site: str) -> tuple[Result, dict[str, Tensor]]:
-        path = self._path(task, site)
-        try:
-            with path.open("rb", buffering=0) as file:
-                head, tensors = wire.read(file, lambda *_: None)
-            return Result.parse(head), tensors
-        except (OSError, wire.DamagedMessage, wire.MalformedMessage) as error:
-            raise StorageError(
-                f"{path} is damaged ({error}). Delete it and any {task}.closed, and the site is asked again."
-            ) from None
+    def answer(self, task: str, site: str) -> StoredAnswer:
+        return StoredAnswer(self._path(task, site))
 
     def prune(self, round: int) -> None:
         """Deletes the answers up to this round, which no restart will need again."""

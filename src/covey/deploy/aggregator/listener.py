@@ -34,6 +34,7 @@ class Listener:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._aborted: Future[Any] = Future()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs a coroutine on the loop and returns its result. Call it from another thread."""
@@ -51,8 +52,10 @@ class Listener:
         application: web.Application,
         context: ssl.SSLContext,
         port: socket.socket,
-        background: Callable[[], Coroutine[Any, Any, None]],
+        on_failed_handshake: Callable[[str, str], None],
+        *background: Callable[[], Coroutine[Any, Any, None]],
     ) -> Iterator[None]:
+        """`on_failed_handshake` gets the peer's address and the reason."""
         pool, barrier = ThreadPoolExecutor(DISK_THREADS, "covey-disk"), threading.Barrier(DISK_THREADS)
         list(pool.map(lambda _: barrier.wait(), range(DISK_THREADS)))  # so that none starts in some later round
         self._loop.set_default_executor(pool)
@@ -62,12 +65,38 @@ class Listener:
             application, access_log=None, auto_decompress=False, shutdown_timeout=0.25, read_bufsize=2**19
         )
 
-        async def start() -> "asyncio.Task[None]":
+        async def shake_hands(peer: socket.socket, address: str) -> None:
+            assert runner.server
+            try:
+                await self._loop.connect_accepted_socket(runner.server, peer, ssl=context)
+            except OSError as error:
+                reason = getattr(error, "verify_message", None) or getattr(error, "reason", None) or str(error)
+                on_failed_handshake(address, reason or "it hung up")
+
+        async def accept() -> None:
+            """asyncio's own server would not tell of failed handshakes, and aiohttp would shorten the backlog."""
+            while True:
+                try:
+                    peer, (address, *_) = await self._loop.sock_accept(port)
+                except OSError:  # no descriptor is free, or the peer has gone
+                    await asyncio.sleep(0.1)
+                else:
+                    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    begin(shake_hands(peer, address))
+
+        def begin(work: Coroutine[Any, Any, None]) -> None:
+            self._tasks.add(task := asyncio.create_task(work))
+            task.add_done_callback(self._tasks.discard)
+
+        async def start() -> None:
             await runner.setup()
-            await web.SockSite(runner, port, ssl_context=context).start()
-            return asyncio.create_task(background())
+            port.setblocking(False)
+            for work in (accept, *background):
+                begin(work())
 
         async def stop() -> None:
+            for task in list(self._tasks):
+                task.cancel()
             transports = [peer.transport for peer in runner.server.connections] if runner.server else []
             await runner.cleanup()
             for transport in filter(None, transports):
@@ -77,7 +106,7 @@ class Listener:
             await asyncio.gather(*others, return_exceptions=True)
 
         try:
-            self._background = self.wait(start())
+            self.wait(start())
             yield
         finally:
             asyncio.run_coroutine_threadsafe(stop(), self._loop).result()

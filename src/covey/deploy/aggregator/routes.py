@@ -1,29 +1,40 @@
 """The aggregator's HTTP routes."""
 
 import asyncio
+import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO, Any
 
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 from xxhash import xxh3_64
 
 from covey.deploy import wire
 from covey.deploy.aggregator.access import AccessControl
+from covey.deploy.aggregator.answers import Receipt
 from covey.deploy.aggregator.downloads import ModelSnapshot
+from covey.deploy.aggregator.guard import Guard
 from covey.deploy.aggregator.task_queue import TaskQueue
 from covey.deploy.aggregator.upload_checks import UploadChecks
-from covey.deploy.credentials import CertifiedParty
 from covey.deploy.plan import differences, digest
-from covey.deploy.protocol import HEARTBEAT_SECONDS, JSON_BYTES, ROOT, SESSION, VERSION, JoinRequest, Refusal, SiteTask
-from covey.errors import StorageError
+from covey.deploy.protocol import (
+    HEARTBEAT_SECONDS,
+    JSON_BYTES,
+    ROOT,
+    SESSION,
+    JoinRequest,
+    LeaveRequest,
+    Refusal,
+    SiteTask,
+    library_versions,
+    other_versions,
+)
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+logger = logging.getLogger("covey")
 
-_TRANSFER_ERRORS = (EOFError, TimeoutError, ConnectionError, HttpProcessingError, web.RequestPayloadError)
 _POLL_SECONDS = 30
 _WRITE_BYTES = 2**17
 """The size of one write. TLS copies its input several times, so it should fit in a core's cache."""
@@ -47,64 +58,28 @@ class Routes:
         self._queue, self._access, self._checks, self._terms = queue, access, checks, terms
         self._rounds, self._sessions = rounds, {site: secrets.token_hex(16) for site in queue.sites}
         self._transfers: dict[str, asyncio.Task[Any] | None] = {}
+        self._guard = Guard(access, queue.audit, self._sessions, "running a plan, which `covey join` takes part in")
+        self._versions = library_versions()
         self.snapshot: ModelSnapshot | None = None
 
     def application(self) -> web.Application:
-        application = web.Application(middlewares=[self._guard], client_max_size=JSON_BYTES)
-        application.add_routes(
-            [
-                web.get(f"{ROOT}/status", self._status),
-                web.post(f"{ROOT}/join", self._join),
-                web.get(f"{ROOT}/task", self._task),
-                web.get(ROOT + r"/model/{round:\d{1,12}}", self._model),
-                web.get(ROOT + "/result/{task}", self._is_wanted),
-                web.put(ROOT + "/result/{task}", self._result),
-            ]
-        )
-        return application
-
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Admits the caller before any of the body is read, and turns errors into refusals."""
-        tls = request.get_extra_info("ssl_object")
-        if tls is None:  # it has hung up already
-            raise web.HTTPForbidden
-        request["certificate"] = tls.getpeercert(binary_form=True)
-        try:
-            try:
-                self._access.refresh()
-                self._party(request)
-                return await handler(request)
-            except web.HTTPException as error:
-                raise Refusal(
-                    error.status, "protocol", f"{error.reason}. The aggregator speaks version {VERSION}."
-                ) from None
-            except wire.MalformedMessage as error:
-                raise Refusal(400, "malformed", f"Its message is malformed: {error}.") from None
-            except (wire.DamagedMessage, *_TRANSFER_ERRORS) as error:
-                raise Refusal(408, "damaged", f"Its transfer failed: {error or 'it fell silent'}.") from None
-            except (OSError, StorageError) as error:
-                raise Refusal(507, "storage", f"The aggregator cannot store it: {error}") from None
-        except Refusal as refusal:
-            if refusal.code not in ("session", "outdated"):
-                with suppress(StorageError):
-                    self._queue.audit.refusal(self._access.name(request["certificate"]), refusal.code, refusal.reason)
-            return web.json_response({"code": refusal.code, "reason": refusal.reason}, status=refusal.status)
-
-    def _party(self, request: web.Request) -> CertifiedParty:
-        party = self._access.admit(request["certificate"])
-        if party.role != "aggregator" and (party.role != "site" or party.name not in self._sessions):
-            raise Refusal(403, "unknown", f"The aggregator's plan has no site {party.name!r}.")
-        return party
+        routes = [
+            web.get(f"{ROOT}/status", self._status),
+            web.post(f"{ROOT}/join", self._join),
+            web.post(f"{ROOT}/leave", self._leave),
+            web.get(f"{ROOT}/task", self._task),
+            web.get(ROOT + r"/model/{round:\d{1,12}}", self._model),
+            web.get(ROOT + "/result/{task}", self._is_wanted),
+            web.put(ROOT + "/result/{task}", self._result),
+        ]
+        return self._guard.application(routes, JSON_BYTES)
 
     def _site(self, request: web.Request, *, has_joined: bool = True) -> str:
-        party = self._party(request)
-        if party.role != "site":
-            raise Refusal(403, "unknown", "Only a site's certificate can take part.")
-        if has_joined and request.headers.get(SESSION) != self._sessions[party.name]:
+        site = self._guard.site(request).name
+        if has_joined and request.headers.get(SESSION) != self._sessions[site]:
             raise Refusal(428, "session", "It has not joined since the aggregator started.")
-        self._queue.seen[party.name] = time.monotonic()
-        return party.name
+        self._queue.seen[site] = time.monotonic()
+        return site
 
     def _begin_transfer(self, site: str) -> None:
         """Cancels the site's previous transfer, which can only be hanging on a connection that it has given up."""
@@ -113,7 +88,7 @@ class Routes:
         self._transfers[site] = asyncio.current_task()
 
     async def _status(self, request: web.Request) -> web.StreamResponse:
-        party = self._party(request)
+        party = self._guard.party(request)
         is_restricted = self._is_private and party.role == "site"
         status = self._queue.site_status(party.name) if is_restricted else self._queue.status()
         return web.json_response({"rounds": self._rounds, **status})
@@ -128,11 +103,32 @@ class Routes:
             )
         if not joining.sizes.get("train"):
             raise wire.MalformedMessage("it has no training examples")
-        serial, audit = self._party(request).serial, self._queue.audit
-        await self._queue.enrol(site, {str(split): size for split, size in joining.sizes.items()}, serial)
-        if audit.is_first(site, str(serial)):
-            audit.note("joined", site=site, serial=f"{serial:x}", address=request.remote, plan=digest(self._terms))
-        return web.json_response({"run": self._queue.inbox.run, "session": self._sessions[site]})
+        queue, serial = self._queue, self._guard.party(request).serial
+        if joining.is_retry and site in queue.inbox.left:
+            raise Refusal(410, "left", "It has left the run.")
+        was_away = site in queue.inbox.left
+        await queue.enrol(site, {str(split): size for split, size in joining.sizes.items()}, serial)
+        if (differing := other_versions(joining.versions, self._versions)) not in ("", queue.versions.get(site)):
+            logger.warning("The site %r has %s, so its results may differ from a simulation's.", site, differing)
+        queue.versions[site] = differing
+        if queue.audit.is_first(site, str(serial)) or was_away:
+            details = {"serial": f"{serial:x}", "address": request.remote, "plan": digest(self._terms)}
+            queue.audit.note(
+                "joined", site=site, round=queue.round, sizes=joining.sizes, versions=joining.versions, **details
+            )
+        return web.json_response({"run": queue.inbox.run, "session": self._sessions[site], "versions": self._versions})
+
+    async def _leave(self, request: web.Request) -> web.StreamResponse:
+        party = self._guard.party(request)
+        async with asyncio.timeout(_SILENT_SECONDS):
+            site = LeaveRequest.parse(await request.read()).site or party.name
+        if site not in self._sessions or (party.role == "site" and site != party.name):
+            raise Refusal(
+                403, "unknown", "A site can leave only for itself, and the aggregator names one of its plan's."
+            )
+        await self._queue.leave(site, party.name)
+        self._sessions[site] = secrets.token_hex(16)  # so that its process, if it runs, asks to join and is told
+        return web.json_response({"site": site})
 
     async def _task(self, request: web.Request) -> web.StreamResponse:
         """Long-polls for the site's next task. It sends line feeds meanwhile, so that no proxy drops it as idle."""
@@ -185,9 +181,9 @@ class Routes:
                 await queue.settle(site, name, None)
                 return web.json_response({})
             with queue.inbox.receiving() as file:
-                checksum = await self._receive(request, task, file)
+                checksum, squares = await self._receive(request, task, file)
                 self._transfers[site] = None  # it is whole, so nothing may cut it off now
-                await asyncio.to_thread(queue.inbox.flush, file)
+                await asyncio.to_thread(queue.inbox.flush, file, Receipt(queue.inbox.sizes[site]["train"], squares))
                 self._access.refresh()
                 self._site(request)
                 await queue.settle(site, name, None, lambda: asyncio.to_thread(queue.inbox.keep, file, name, site))
@@ -198,10 +194,10 @@ class Routes:
         queue.audit.note("accepted", site=site, task=name, bytes=request.content_length, checksum=checksum)
         return web.json_response({})
 
-    async def _receive(self, request: web.Request, task: SiteTask, file: IO[bytes]) -> str:
-        """Check the answer as it goes to disk, with one chunk in memory. Returns a checksum of its frames."""
+    async def _receive(self, request: web.Request, task: SiteTask, file: IO[bytes]) -> tuple[str, dict[str, float]]:
+        """Checks the answer as it goes to disk, a chunk at a time. Returns its frames' checksum and squared norms."""
         parser, frames = wire.Parser(lambda *opening: self._checks.check_head(task, *opening)), xxh3_64()
-        left = request.content_length or 0
+        left, squares = request.content_length or 0, defaultdict[str, float](float)
 
         async def read(length: int) -> bytes:
             nonlocal left
@@ -212,7 +208,7 @@ class Routes:
 
         def store(frame: bytes, content: bytes) -> None:
             if piece := parser.chunk(memoryview(content)):
-                self._checks.check_piece(piece, parser.forms[piece.name][1])
+                squares[piece.name] += self._checks.square_of(piece, parser.forms[piece.name][1])
             file.writelines((frame, content))
 
         while not parser.is_done:
@@ -222,4 +218,4 @@ class Routes:
             self._queue.wanted(self._site(request), task.name)
         if left:
             raise wire.MalformedMessage("it goes on after its tensors")
-        return frames.hexdigest()
+        return frames.hexdigest(), dict(squares)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
+
 from covey.deploy.aggregator.access import AccessControl
 from covey.deploy.aggregator.audit import Audit
 from covey.deploy.aggregator.inbox import Inbox
@@ -53,7 +55,8 @@ def serve(
     served = Plan(plan, overrides).for_aggregator(data, options)
     file, prepared, folder = served.file, served.prepared, RunFolder(out)
     rounds, sites, is_private = file.required_rounds(), list(served.sites), bool(prepared.job.privacy)
-    executor, listener = SiteExecutor(prepared.job, served.sites), Listener()
+    executor = SiteExecutor(prepared.job, prepared.server.aggregator, served.sites, file.federation.outlier_factor)
+    listener = Listener()
     options = served.options.replace(
         rounds=rounds,
         overwrite=overwrite,
@@ -67,15 +70,22 @@ def serve(
     with ExitStack() as stack:
         socket = stack.enter_context(bound(host, port))
         stack.enter_context(ProcessLimits(cache_bytes=2**26).kept())  # avoids page faults for each new chunk
-        trainer = stack.enter_context(Trainer(prepared, options, [*file.callbacks, *callbacks]))
+        hooks = [lambda run: executor.publish(trainer.broadcast), *file.callbacks, *callbacks]
+        trainer: Trainer = stack.enter_context(Trainer(prepared, options, hooks))
         folder.claim(*options.writes)
         inbox, audit, port = Inbox(folder, sites), Audit(folder.path / AUDIT), socket.getsockname()[1]
         is_secret = is_private and prepared.server.sampler.independent_rate != 1
-        queue = TaskQueue(sites, file.federation, inbox, audit, access, is_sample_secret=is_secret)
+        is_fixed = bool(prepared.job.rule.extras(1, torch.float32)) and prepared.job.weighting == "examples"
+        queue = TaskQueue(
+            sites, file.federation, inbox, audit, access, is_sample_secret=is_secret, has_fixed_sizes=is_fixed
+        )
+        queue.round = trainer.broadcast.round
         routes = Routes(queue, access, UploadChecks(prepared.job), served.terms, rounds, is_private=is_private)
         executor.attach(listener, queue, routes, folder.checkpoints.oldest_round)
-        stack.enter_context(listener.serving(routes.application(), access.context, socket, queue.keep_watch))
-        audit.note("started", run=inbox.run, plan=digest(served.terms), round=trainer.broadcast.round, port=port)
+        stack.enter_context(
+            listener.serving(routes.application(), access.context, socket, audit.failed_handshake, queue.keep_watch)
+        )
+        audit.note("started", run=inbox.run, plan=digest(served.terms), round=queue.round, port=port, sites=sites)
         logger.info("Listening on port %d for %s.", port, ", ".join(served.sites))
         if on_listening:
             on_listening(port, listener.abort)

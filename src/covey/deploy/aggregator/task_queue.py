@@ -19,6 +19,8 @@ from covey.errors import listed
 
 logger = logging.getLogger("covey")
 
+LEFT = "left"
+"""The outcome of a task for a site that had left."""
 _SHUTDOWN_SECONDS = 15, 3600
 """How long a finished run waits for a silent site (longer than a site's retry interval), and for any site."""
 _PHASE_NAMES = {"wait": "joining", "update": "training", "done": "done"}
@@ -77,7 +79,10 @@ class TaskQueue:
         access: AccessControl,
         *,
         is_sample_secret: bool,
+        has_fixed_sizes: bool,
     ) -> None:
+        self._has_fixed_sizes = has_fixed_sizes
+        """Whether a part's state is a mean that the sites' sizes weigh, as SCAFFOLD's is."""
         self._is_sample_secret = is_sample_secret
         """If so, nothing that a site is told may reveal how or whether a round has ended."""
         self.sites, self._federation, self.inbox, self.audit = sites, federation, inbox, audit
@@ -85,7 +90,10 @@ class TaskQueue:
         self._changed = asyncio.Condition()
         self._round_times = {site: _RoundTimes() for site in sites}
         self.seen: dict[str, float] = {}
-        self._closing: asyncio.Task[None] | None = None
+        self.versions: dict[str, str] = {}
+        """For each site, the libraries of which it has other versions than the aggregator."""
+        self.round = 0
+        """The newest round that was asked for or finished."""
 
     async def keep_watch(self) -> None:
         """Checks for revocations every second, since a revoked site may send no request that would prompt it."""
@@ -106,41 +114,48 @@ class TaskQueue:
 
     async def enrol(self, site: str, sizes: Mapping[str, int], serial: int) -> None:
         async with self._changed:
-            if (before := self.inbox.sizes.get(site)) not in (None, sizes) and self.inbox.has_begun:
+            before = self.inbox.sizes.get(site)
+            is_resized = before and before != sizes and self.inbox.has_begun
+            if before and is_resized and before["train"] != sizes["train"] and self._has_fixed_sizes:
                 raise Refusal(
                     409,
                     "data",
-                    f"Its examples were {before} when it first joined this run, and are {sizes}. Restore the data, or "
-                    "begin a new run with this one's model as its weights.",
+                    f"Its examples were {before} when it first joined this run, and are {sizes}. The control variates "
+                    "are weighted by those. Restore the data, or begin a new run with this one's model as its weights.",
                 )
-            if (before, self.inbox.serial(site)) != (sizes, serial):
+            if (before, self.inbox.serial(site)) != (sizes, serial) or site in self.inbox.left:
                 await asyncio.to_thread(self.inbox.enrol, site, sizes, serial)
+            if is_resized:
+                self.audit.note("resized", site=site, round=self.round, before=before, sizes=sizes)
+                logger.info("The site %r now has the examples %s, and had %s.", site, sizes, before)
             if self._phase.name == "joining":
                 self._phase.outcomes[site] = None
             else:
                 logger.info("The site %r has joined again." if before else "The site %r has joined.", site)
             self._changed.notify_all()
 
-    async def open(self, tasks: Mapping[str, SiteTask]) -> None:
-        [name] = {task.name for task in tasks.values()}
+    async def leave(self, site: str, asked_by: str) -> None:
+        """No round waits for the site from now on, until it joins again."""
         async with self._changed:
-            self._phase = _Phase(name, tasks, *self.inbox.recall(name, list(tasks)))
-            self._closing = asyncio.create_task(self._close(self._phase))
+            if site not in self.inbox.left:
+                await asyncio.to_thread(self.inbox.leave, site)
+                self.audit.note("left", site=site, round=self.round, asked_by=asked_by)
+                logger.info("The site %r has left.", site)
             self._changed.notify_all()
 
-    async def outcome(self, site: str) -> str | bool:
-        """Waits for a site. Returns True if its answer is stored, the reason if refused, and False if it missed."""
-        phase = self._phase
+    async def ask(self, tasks: Mapping[str, SiteTask]) -> tuple[Outcomes, str | None]:
+        """Waits for the answers to these tasks. Also returns a message if they fell short of the quorum."""
+        [(name, self.round)] = {(task.name, task.round) for task in tasks.values()}
         async with self._changed:
-            await self._changed.wait_for(lambda: site in phase.outcomes or phase.is_closed)
-        return site in phase.outcomes and (phase.outcomes[site] or True)
-
-    async def closed(self) -> str | None:
-        """Waits for the round to close. Returns a message if it fell short of the quorum, and otherwise None."""
-        assert self._closing
-        await self._closing
-        accepted, needed = len(self._phase.accepted), self._quorum(self._phase) if self._federation.quorum else 0
-        return f"only {accepted} of a quorum of {needed} sent a valid update" if accepted < needed else None
+            self._phase = phase = _Phase(name, tasks, *self.inbox.recall(name, list(tasks)))
+            self._changed.notify_all()
+            if not phase.is_closed:
+                await self._close(phase)
+        accepted, needed = len(phase.accepted), self._quorum(phase) if self._federation.quorum else 0
+        return (
+            phase.outcomes,
+            f"only {accepted} of a quorum of {needed} sent a valid update" if accepted < needed else None,
+        )
 
     async def task_for(self, site: str, patience: float) -> SiteTask | None:
         """Waits up to `patience` seconds for the site's next task, and returns None if there is none."""
@@ -206,6 +221,8 @@ class TaskQueue:
                     "recent_seconds": list(times.recent),
                     "missed": times.missed,
                     "slowing": times.is_slowing,
+                    "left": site in self.inbox.left,
+                    "other_versions": self.versions.get(site, ""),
                 }
                 for site, times in self._round_times.items()
             },
@@ -229,21 +246,19 @@ class TaskQueue:
         return self._phase.tasks.get(site) if site in self._waiting(self._phase) else None
 
     async def _close(self, phase: _Phase) -> None:
-        async with self._changed:
-            if phase.is_closed:
-                return
-            # If only some sites are asked, these may all be down while others could go on.
-            needs_quorum = len(phase.tasks) == len(self.sites) and not self._is_sample_secret
-            await self._until_enough(phase, self._quorum(phase) * needs_quorum)
-            missed, phase.is_closed = phase.unanswered, True
-            self._changed.notify_all()
-            if len(phase.accepted) < len(phase.tasks) or len(self.inbox.sizes) < len(self.sites):
-                await asyncio.to_thread(self.inbox.close, phase.name, phase.outcomes)  # or else the answers tell all
-            if phase.name.endswith("update"):
-                for site in missed:
-                    self._round_times[site].missed += 1
-                    self._record_time(site, phase)
-            self.audit.note("closed", task=phase.name, accepted=phase.accepted, missed=missed)
+        # If only some sites are asked, these may all be down while others could go on.
+        needs_quorum = len(phase.tasks) == len(self.sites) and not self._is_sample_secret
+        await self._until_enough(phase, self._quorum(phase) * needs_quorum)
+        phase.outcomes |= {site: LEFT for site in phase.unanswered if site in self.inbox.left}
+        missed, phase.is_closed = phase.unanswered, True
+        self._changed.notify_all()
+        if len(phase.accepted) < len(phase.tasks) or len(self.inbox.sizes) < len(self.sites):
+            await asyncio.to_thread(self.inbox.close, phase.name, phase.outcomes)  # or else the answers tell all
+        if phase.name.endswith("update"):
+            for site in missed:
+                self._round_times[site].missed += 1
+                self._record_time(site, phase)
+        self.audit.note("closed", task=phase.name, accepted=phase.accepted, missed=missed)
 
     async def _until_enough(self, phase: _Phase, needed: int) -> None:
         """Waits until all sites have answered, or the deadline has passed and `needed` answers are accepted."""
@@ -253,11 +268,13 @@ class TaskQueue:
         await self._changed.wait_for(lambda: not self._waiting(phase) or len(phase.accepted) >= needed)
 
     def _waiting(self, phase: _Phase) -> list[str]:
-        """Returns the sites still awaited. Revoked sites are left out, unless all are revoked."""
+        """Returns the sites still awaited. Those that are revoked or have left are not, as long as a quorum remains."""
         revoked = {
             site for site in self.sites if self._access.revoked and self.inbox.serial(site) in self._access.revoked
         }
-        skipped = revoked if len(revoked) < len(self.sites) else set()
+        gone, is_over = revoked | self.inbox.left, phase.name.endswith("done")
+        has_quorum = len(self.sites) - len(gone) >= (self._federation.quorum or 1)
+        skipped = gone if has_quorum or is_over else revoked if len(gone) < len(self.sites) else set()
         return [site for site in self.sites if phase.awaits(site) and site not in skipped]
 
     def _quorum(self, phase: _Phase) -> int:

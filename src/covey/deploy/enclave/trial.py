@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ def _try_aggregator(party: PreparedPlan) -> None:
     options = {"rounds": party.file.required_rounds(), "out": Path("run"), "executor": _RandomSites(party.prepared.job)}
     callbacks = [*party.file.callbacks, lambda run: True]
     for _ in range(2):
-        with Trainer(party.prepared, party.options.replace(**options), callbacks) as trainer:
+        with Trainer(copy(party.prepared), party.options.replace(**options), callbacks) as trainer:
             trainer.run()
 
 

@@ -25,6 +25,8 @@ logger = logging.getLogger("covey")
 T = TypeVar("T")
 
 _STREAMED = {"preload_content": False, "decode_content": False, "enforce_content_length": False}
+_TIMEOUT, _POLL_TIMEOUT = 120, 15
+"""A poll hears something every second. Left to itself, TCP would wait ever longer after an outage."""
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 10.0
 _WRONG_HOST = (62, 64)
 """OpenSSL's codes for a name and an address that the certificate lacks."""
@@ -90,8 +92,11 @@ class Connection:
         pool = self._pool = self._pool or self._connect()
         pieces, length = (body.pieces, body.nbytes) if isinstance(body, Message) else ([body], len(body))
         headers = self.headers | {"Content-Length": str(length)}
+        timeout = _POLL_TIMEOUT if path == "/task" else _TIMEOUT
         try:
-            with pool.urlopen(method, ROOT + path, pieces, headers, redirect=False, **_STREAMED) as response:  # type: ignore[arg-type]
+            with pool.urlopen(
+                method, ROOT + path, pieces, headers, redirect=False, timeout=timeout, **_STREAMED
+            ) as response:  # type: ignore[arg-type]
                 if response.status != 200:
                     raise _refusal(response)
                 yield response
@@ -110,7 +115,7 @@ class Connection:
         self._pool = None
 
     def _connect(self) -> urllib3.HTTPConnectionPool:
-        options: dict[str, Any] = {"ssl_context": self._credentials.context(), "timeout": 120, "retries": False}
+        options: dict[str, Any] = {"ssl_context": self._credentials.context(), "retries": False}
         if self._proxy is None:
             return urllib3.connection_from_url(self._url, **options)
         login = urllib3.make_headers(proxy_basic_auth=self._proxy.auth and unquote(self._proxy.auth, "latin-1"))
@@ -129,6 +134,18 @@ class Connection:
             raise SettingsError(f"TLS with {self._url} failed ({reason}). Check the port, and both certificates.")
         if str(error).startswith("Tunnel connection failed: 4") and "408" not in str(error):
             raise SettingsError(f"The proxy refuses {self._url}. {error}. Check its rules and your password.")
+
+
+@contextmanager
+def protocol_errors() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise SettingsError(f"The aggregator refused the request. {refusal.reason}") from None
+    except (MalformedMessage, json.JSONDecodeError) as error:
+        raise RunError(
+            f"The aggregator does not follow the protocol: {error}. Use one version of Covey on both."
+        ) from None
 
 
 def _parse(url: str, scheme: str, what: str) -> urllib3.util.Url:

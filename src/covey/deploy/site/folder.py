@@ -5,12 +5,13 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from covey.core import State
-from covey.errors import SettingsError, StorageError
+from covey.deploy.site.held_out import HeldOutRows
+from covey.errors import DataError, SettingsError
 from covey.runs.files import (
     FORMAT_VERSION,
     PLAIN,
@@ -22,12 +23,13 @@ from covey.runs.files import (
     read_state,
 )
 from covey.runs.folder import ADAPTER, MODEL, ModelFolder
+from covey.storage.csv_table import encode_csv
 from covey.storage.files import LOCK
 from covey.storage.folders import is_taken, write_whole, writing
 
 logger = logging.getLogger("covey")
 
-_MANIFEST, _STATES = "site.json", "states"
+_MANIFEST, _STATES, _HELD_OUT, RESULTS = "site.json", "states", "held_out.safetensors", "results.csv"
 _RUN, _STATE = "[0-9a-f]{32}", r"round-(\d+)\.safetensors"
 
 
@@ -41,7 +43,7 @@ class SiteFolder(ModelFolder):
 
     def check_names(self) -> None:
         self.check_kind()
-        self.check([_MANIFEST, _STATES, MODEL])
+        self.check([_MANIFEST, _STATES, MODEL, _HELD_OUT, RESULTS])
 
     def parent_at(self, path: str | os.PathLike[str]) -> "SiteFolder":
         parent = SiteFolder(path)
@@ -50,26 +52,45 @@ class SiteFolder(ModelFolder):
         parent.run = next(iter(parent._runs()), "")
         return parent
 
-    def enter(self, run: str, *, overwrite: bool, parent: "SiteFolder | None") -> None:
-        """Make it this run's folder, now that the aggregator has accepted the site."""
+    def enter(
+        self, run: str, *, overwrite: bool, parent: "SiteFolder | None", held_out: HeldOutRows, about: Mapping[str, Any]
+    ) -> None:
+        """Makes it this run's folder, now that the aggregator has accepted the site. `about` describes the model."""
         runs = self._runs()
+        if not held_out.is_recognized and (run in runs or parent):
+            raise DataError(
+                "Most of this site's rows are not those that it has taken part with, so rows that the model has trained "
+                "on could be held out now. Restore them, or keep the held-out rows in files of their own."
+            )
         if runs and run not in runs:
             if not overwrite and (self.model.exists() or is_taken(self.path / _STATES)):
                 raise SettingsError(
                     f"{self.path} holds this site's results of another run. Give this run its own folder with --out, "
                     "or replace them with --overwrite (overwrite=True)."
                 )
-            self.delete(_STATES, MODEL, ADAPTER)
+            self.delete(_STATES, MODEL, ADAPTER, _HELD_OUT, RESULTS)
         elif not runs and self.model.exists():
             self._set_model_aside()
         self.claim(_MANIFEST)
-        write_whole(
-            self.path / _MANIFEST, json.dumps({"format_version": FORMAT_VERSION, "run": run}, indent=2).encode()
-        )
+        manifest = {"format_version": FORMAT_VERSION, "run": run, **about}
+        write_whole(self.path / _MANIFEST, json.dumps(manifest, indent=2).encode(), private=True)
+        if held_out.record:
+            self.claim(_HELD_OUT)
+            write_whole(self.path / _HELD_OUT, encode_state(flat(held_out.record)), private=True)
         self.run = run
         if parent and not self.rounds():
             for round in reversed(parent.rounds()):
                 self.write_state(round, parent.read_state(round))
+
+    def read_manifest(self) -> dict[str, Any] | None:
+        return read_manifest(self.path / _MANIFEST, "Restore it, or choose another folder.", "run")
+
+    def read_held_out(self) -> State | None:
+        return read_state(path) if _HELD_OUT in self.owned() and (path := self.path / _HELD_OUT).exists() else None
+
+    def write_results(self, rows: Iterable[Iterable[Any]]) -> None:
+        self.claim(RESULTS)
+        write_whole(self.path / RESULTS, encode_csv(rows), private=True)
 
     def rounds(self) -> list[int]:
         """Returns the rounds that have a saved state, in order."""
@@ -78,7 +99,7 @@ class SiteFolder(ModelFolder):
 
     def read_state(self, round: int) -> State:
         if not (path := self._state_path(round)).exists():
-            raise StorageError(
+            raise SettingsError(
                 f"This site's state of round {round} is not in {path.parent}. Join with the same --out as before, or "
                 "restore that folder. If the run continues another, name that one's folder with --continue-from."
             )
@@ -99,7 +120,7 @@ class SiteFolder(ModelFolder):
 
     def _runs(self) -> list[str]:
         """Returns the folder's run ids. Format 1 has no manifest, so the subfolders of states tell, maybe several."""
-        if manifest := read_manifest(self.path / _MANIFEST, "Restore it, or choose another folder.", "run"):
+        if manifest := self.read_manifest():
             return [manifest["run"]]
         return self._state_folders()
 

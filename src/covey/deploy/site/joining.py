@@ -3,24 +3,38 @@
 import functools
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, cast
 
 from covey.core import ClientId
+from covey.core.digest import Digest
+from covey.core.part import describe
 from covey.core.types import Split
-from covey.data.sites import Sites
 from covey.deploy.credentials import Credentials
 from covey.deploy.plan import Plan, PreparedPlan
-from covey.deploy.protocol import JSON_BYTES, SESSION, JoinReply, JoinRequest, Refusal, SiteTask
-from covey.deploy.site.connection import Connection
+from covey.deploy.protocol import (
+    JSON_BYTES,
+    SESSION,
+    JoinReply,
+    JoinRequest,
+    LeaveRequest,
+    Refusal,
+    SiteTask,
+    library_versions,
+    other_versions,
+)
+from covey.deploy.site.connection import Connection, protocol_errors
 from covey.deploy.site.folder import SiteFolder
+from covey.deploy.site.held_out import HeldOutRows
+from covey.deploy.site.policy import Policy
+from covey.deploy.site.results import rows_of, table_of, trained_alone
+from covey.deploy.site.row_checks import check_rows
 from covey.deploy.site.work import ModelCache, TaskRunner
-from covey.deploy.wire import MalformedMessage, Message
+from covey.deploy.wire import Message
 from covey.engine.worker import Worker
-from covey.errors import DataError, RunError, SettingsError
 from covey.runs.folder import ADAPTER
 from covey.runtime.allowance import ProcessLimits
 from covey.runtime.interrupts import Interrupts
@@ -45,38 +59,78 @@ def join(
     patience: float = 3600.0,
     overwrite: bool = False,
     continue_from: StrPath | None = None,
-) -> Path:
-    """Trains as a site until the run is over, and returns the path of the final model.
+    policy: Policy | StrPath | None = None,
+    baseline: bool = True,
+) -> Path | None:
+    """Trains as a site until the run is over, and returns the path of the final model; or None if the site has left.
 
     `data` is a path, or a dataset, a pair of arrays or a dict of splits. `patience` is for how many seconds in a row
     the aggregator may be unreachable. `overwrite` lets this run replace another's results in `out`.
-    `continue_from` is this site's folder of the run that the aggregator continues.
+    `continue_from` is this site's folder of the run that the aggregator continues. `policy` is by default that of
+    `policy.toml`. With `baseline`, a site that has held-out data then trains alone, to compare.
     """
-    credentials, folder = Credentials(identity, "site"), SiteFolder(out)
+    credentials, folder, policy = Credentials(identity, "site"), SiteFolder(out), Policy.of(policy)
     folder.check_names()
     parent = None if continue_from is None else folder.parent_at(continue_from)
-    enter_run = functools.partial(folder.enter, overwrite=overwrite, parent=parent)
     with Interrupts().handled(), closing(Connection(url, credentials, proxy, patience)) as connection, folder.locked():
-        site_plan = Plan(plan, overrides).for_site(credentials.party.name, data)
-        _check_labels(site_plan)
-        job, client = site_plan.prepared.job, site_plan.sites[credentials.party.name]
-        folder.check([ADAPTER] * job.model_spec.saving.has_adapter)
-        engine, resources = site_plan.prepared.plan(site_plan.options)
+        given = Plan(plan, overrides)
+        cut = [given.table.get("seed", 0), *map(given.table.get("data", {}).get, ("validation", "test"))]
+        held_out = HeldOutRows(folder.read_held_out() or (parent.read_held_out() if parent else None), cut)
+        site_plan = given.for_site(credentials.party.name, data, held_out)
+        prepared, client = site_plan.prepared, site_plan.sites[credentials.party.name]
+        check_rows(site_plan, client)
+        folder.check([ADAPTER] * prepared.job.model_spec.saving.has_adapter)
+        engine, resources = prepared.plan(site_plan.options)
         for warning in resources.warnings:
             logger.warning("%s", warning)
-        with ProcessLimits(resources.threads_per_worker, resources.cache_bytes).kept(), _protocol_errors():
-            skips_errors = site_plan.file.faults.skips_errors(is_private=bool(job.privacy))
-            worker = Worker(job, engine, device=resources.devices[0], skips_errors=skips_errors)
-            site = _Site(connection, site_plan, client, TaskRunner(site_plan, client, worker, folder), enter_run)
-            site_plan.prepared.release_weights()
-            site.run()
+        enter = functools.partial(
+            folder.enter, overwrite=overwrite, parent=parent, held_out=held_out, about=_about(site_plan)
+        )
+        with ProcessLimits(resources.threads_per_worker, resources.cache_bytes).kept(), protocol_errors():
+            skips_errors = site_plan.file.faults.skips_errors(is_private=bool(prepared.job.privacy))
+            model = ModelCache(site_plan)
+            prepared.release_weights()
+            worker = Worker(prepared.job, engine, device=resources.devices[0], skips_errors=skips_errors)
+            runner = TaskRunner(site_plan, client, worker, folder, policy)
+            if not (last := _Site(connection, site_plan, client, runner, model, enter, policy).run()):
+                return None
+            assert model.broadcast
+            results = runner.own_metrics(last, model.broadcast)
+            del model, worker, runner
+        connection.close()
+        if results:
+            folder.write_results(rows_of(results))
+            results |= {"alone": alone} if baseline and (alone := trained_alone(site_plan, last.round)) else {}
+            folder.write_results(rows_of(results))
+            logger.info("On this site's held-out data:\n%s", table_of(results))
     return folder.model
+
+
+def _about(plan: PreparedPlan) -> dict[str, Any]:
+    """Returns what `open_run` needs to predict with the site's model, as a run folder records it."""
+    prepared, model = plan.prepared, plan.prepared.job.model_spec
+    return {
+        "versions": library_versions(),
+        "file": prepared.source,
+        "interface": describe(prepared.interface, defaults=False),
+        "settings": describe(prepared.settings),
+        "fingerprints": {"model code": str(Digest(model.function))},
+        **({"base_model": describe(vars(model.saving.base))} if model.saving.base else {}),
+    }
+
+
+def leave(url: str, *, identity: StrPath = "identity", site: str | None = None, proxy: str | None = None) -> str:
+    """Takes a site out of the run until it joins again, and returns its name. The aggregator may name any `site`."""
+    credentials = Credentials(identity, "site", "aggregator")
+    with closing(Connection(url, credentials, proxy, patience=0)) as connection, protocol_errors():
+        body = LeaveRequest(site=site).model_dump_json().encode()
+        return str(json.loads(connection.ask_with_retries("POST", "/leave", body))["site"])
 
 
 def status(url: str, *, identity: StrPath = "identity", proxy: str | None = None) -> dict[str, Any]:
     """Returns the round, the sites that it waits for, and recent times. Under privacy a site sees only itself."""
     credentials = Credentials(identity, "site", "aggregator")
-    with closing(Connection(url, credentials, proxy, patience=0)) as connection, _protocol_errors():
+    with closing(Connection(url, credentials, proxy, patience=0)) as connection, protocol_errors():
         return dict(json.loads(connection.ask_with_retries("GET", "/status")))
 
 
@@ -87,43 +141,51 @@ class _Site:
         plan: PreparedPlan,
         client: ClientId,
         runner: TaskRunner,
+        model: ModelCache,
         enter: Callable[[str], None],
+        policy: Policy,
     ) -> None:
         self._enter_run, self._run_id = enter, ""
-        self._connection, self._runner, self._model, self._client = connection, runner, ModelCache(plan), client
+        self._connection, self._runner, self._model, self._client = connection, runner, model, client
         sizes = {cast(Split, split): data.size(client) for split, data in plan.prepared.job.splits.items()}
-        self._join_request = JoinRequest(terms=plan.terms, sizes=sizes)
+        told = sizes if policy.show_metrics else {cast(Split, "train"): sizes["train"]}
+        self._join_request = JoinRequest(terms=plan.terms, sizes=told, versions=library_versions())
         self._unsent: tuple[SiteTask, Message] | None = None
 
-    def run(self) -> None:
+    def run(self) -> SiteTask | None:
+        """Returns the run's last task, or None if the site has left."""
         while True:
             try:
                 if SESSION not in self._connection.headers:
                     self._join()
-                if self._do_next_task():
-                    return
+                if (task := self._do_next_task()).kind == "done":
+                    return task
             except Refusal as refusal:
                 if refusal.code == "session":
                     del self._connection.headers[SESSION]
+                elif refusal.code == "left":
+                    return None
                 elif refusal.code != "outdated":
                     raise
 
     def _join(self) -> None:
-        body = self._join_request.model_dump_json().encode()
-        reply = JoinReply.parse(self._connection.ask_with_retries("POST", "/join", body))
+        request = self._join_request.model_copy(update={"is_retry": bool(self._run_id)})
+        reply = JoinReply.parse(self._connection.ask_with_retries("POST", "/join", request.model_dump_json().encode()))
         if reply.run != self._run_id:
             self._enter_run(reply.run)
             self._unsent = None
         self._connection.headers[SESSION], self._run_id, self._model.broadcast = reply.session, reply.run, None
-        sizes = ", ".join(f"{size:,} {split}" for split, size in self._join_request.sizes.items())
+        sizes = ", ".join(f"{size:,} {split}" for split, size in request.sizes.items())
         logger.info("Joined as %r, with %s examples.", self._client, sizes)
+        if differing := other_versions(request.versions, reply.versions):
+            logger.warning("This site has %s, so its results may differ from a simulation's.", differing)
 
-    def _do_next_task(self) -> bool:
-        """Fetches and answers one task, and returns whether the run is over."""
+    def _do_next_task(self) -> SiteTask:
+        """Fetches and answers one task, and returns it."""
         most = JSON_BYTES + 16 * max(self._join_request.sizes.values())
         task = SiteTask.parse(self._connection.ask_with_retries("GET", "/task", most=most))
         if task.kind == "wait":
-            return False
+            return task
         # A restarted aggregator repeats its task. The unsent reply is reused, so the training is not lost.
         if not self._unsent or self._unsent[0] != task.model_copy(update={"settled": self._unsent[0].settled}):
             self._unsent = None
@@ -137,7 +199,7 @@ class _Site:
         else:
             self._send(*self._unsent)
         self._unsent = None
-        return task.kind == "done"
+        return task
 
     def _fetch(self, round: int) -> None:
         has = f"?has={self._model.broadcast.round}" if self._model.broadcast else ""
@@ -165,30 +227,3 @@ class _Site:
         else:
             sent = "the update" if task.kind == "update" else f"{task.kind} metrics"
             logger.info("Round %d: sent %s.", task.round, sent)
-
-
-def _check_labels(plan: PreparedPlan) -> None:
-    """Raises if a label exceeds the model's outputs. A standard task's labels always fit its model."""
-    classes = plan.prepared.job.classes
-    if not classes or plan.file.experiment.task:
-        return
-    for split, data in plan.prepared.job.splits.items():
-        assert isinstance(data, Sites)
-        assert data.held
-        if (largest := data.held.largest_label()) >= classes:
-            raise DataError(
-                f"The {split} data has the label {largest}, and the plan's model has {classes} outputs. Number the "
-                "classes from 0, or agree on a plan with more outputs."
-            )
-
-
-@contextmanager
-def _protocol_errors() -> Iterator[None]:
-    try:
-        yield
-    except Refusal as refusal:
-        raise SettingsError(f"The aggregator refused the request. {refusal.reason}") from None
-    except (MalformedMessage, json.JSONDecodeError) as error:
-        raise RunError(
-            f"The aggregator does not follow the protocol: {error}. Use one version of Covey on both."
-        ) from None

@@ -1,6 +1,7 @@
 """Runs the aggregator's tasks at a site, on the downloaded model and the site's saved client state."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import cast
 
@@ -12,13 +13,18 @@ from covey.core.compressor import index_type
 from covey.core.metrics import MetricSums
 from covey.core.types import Split
 from covey.core.update import fault
+from covey.core.weights import storable
+from covey.data.examples import Rows
 from covey.deploy import wire
 from covey.deploy.plan import PreparedPlan
 from covey.deploy.protocol import Result, SiteTask, model_tensors
 from covey.deploy.site.folder import SiteFolder
+from covey.deploy.site.policy import Policy, PrivacyLimit
 from covey.engine.evaluation import EvaluationBlock, Scores
+from covey.engine.sharding import summarize
 from covey.engine.worker import Block, BlockResult, Broadcast, Worker
 from covey.runs.files import nested
+from covey.trainer.progress import show
 
 logger = logging.getLogger("covey")
 
@@ -52,9 +58,10 @@ class ModelCache:
 
 
 class TaskRunner:
-    def __init__(self, plan: PreparedPlan, site: ClientId, worker: Worker, folder: SiteFolder) -> None:
+    def __init__(self, plan: PreparedPlan, site: ClientId, worker: Worker, folder: SiteFolder, policy: Policy) -> None:
         self._job, self._batch_size = plan.prepared.job, plan.prepared.evaluation.batch_size
         self._site, self._worker, self._folder = site, worker, folder
+        self._shows_metrics, self._limit = policy.show_metrics, PrivacyLimit(policy, plan.prepared, plan.file.rounds)
 
     def run(self, task: SiteTask, broadcast: Broadcast) -> wire.Message:
         """Runs the task and returns the reply. Any new client state is on disk before this returns."""
@@ -64,6 +71,7 @@ class TaskRunner:
         return wire.Message(result.model_dump(), tensors)
 
     def _train(self, task: SiteTask, broadcast: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
+        self._limit.require(task.round)
         result: BlockResult = self._worker(broadcast, Block(task.round, {self._site: self._state(task.counted)}))
         [update], state = result.updates, result.states.get(self._site)
         if update.error:
@@ -73,7 +81,7 @@ class TaskRunner:
         if state:
             self._folder.write_state(task.round, state)
             self._prune(task)
-        totals = Result.totals_of(update.metrics)
+        totals = Result.totals_of(update.metrics) if self._shows_metrics else {}
         return Result(weight=update.weight, totals=totals, keeps_state=bool(state)), update.tensors
 
     def _evaluate(self, task: SiteTask, broadcast: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
@@ -84,14 +92,35 @@ class TaskRunner:
             raise wire.MalformedMessage(f"it asks for {task.kind} examples that this site does not have")
         if task.fine_tunes and not self._job.fine_tune:
             raise wire.MalformedMessage("it asks for fine-tuning, which the plan does not have")
+        scores = self._scores(task, broadcast, split, rows)
+        logger.info("Round %d: %s", task.round, show(self._summary(split, scores, task.fine_tunes)))
+        if not self._shows_metrics:
+            return Result(), {}
+        totals = Result.totals_of(scores.sums.get(self._site, MetricSums()))
+        return Result(totals=totals), storable(scores.counts.get(self._site, {}))
+
+    def own_metrics(self, task: SiteTask, broadcast: Broadcast) -> dict[str, dict[str, float]]:
+        """Evaluates the site's last model on all of its held-out rows, also after any fine-tuning of the plan's."""
+        results: dict[str, dict[str, float]] = defaultdict(dict)
+        for name in ["federated", *["fine-tuned"] * bool(self._job.fine_tune)]:
+            asked = task.model_copy(
+                update={"personalized": self._job.has_personal_models, "fine_tunes": name != "federated"}
+            )
+            for split in (split for split in self._job.splits if split != "train"):
+                scores = self._scores(asked, broadcast, split, range(self._job.splits[split].size(self._site)))
+                results[name] |= self._summary(split, scores)
+        return results
+
+    def _scores(self, task: SiteTask, broadcast: Broadcast, split: str, rows: Rows | range) -> Scores:
         # After a restart the aggregator may evaluate a round whose state has been pruned.
         state = self._state(task.counted) if task.personalized and task.counted in self._folder.rounds() else None
         local = {self._site: state["local"]} if state and "local" in state else {}
         personal = local if task.personalized else None
         block = EvaluationBlock(split, self._batch_size, [(self._site, rows)], True, personal, task.fine_tunes)
-        scores: Scores = self._worker(broadcast, block)
-        counts = {name: counts.to_dense() for name, counts in scores.counts.get(self._site, {}).items()}
-        return Result(totals=Result.totals_of(scores.sums.get(self._site, MetricSums()))), counts
+        return cast(Scores, self._worker(broadcast, block))
+
+    def _summary(self, split: str, scores: Scores, fine_tuned: bool = False) -> dict[str, float]:
+        return summarize(split, [scores], self._job.metrics, None, fine_tuned=fine_tuned)
 
     def _save_model(self, task: SiteTask, broadcast: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
         local = (self._state(task.counted) or {}).get("local") if self._job.has_personal_models else None

@@ -17,7 +17,8 @@ from covey.core.tree import checksum, cloned
 from covey.data import FederatedData
 from covey.data.encoding import Encoder
 from covey.data.layers import layers, root
-from covey.data.supervised import class_names, target_names
+from covey.data.numbering import class_names
+from covey.data.supervised import target_names
 from covey.engine.losses import Outputs
 from covey.errors import CoveyError, DataError, SettingsError
 from covey.runs.prediction.interface import INPUTS, TARGETS, Column, Interface, carried_over, raw_columns

@@ -18,9 +18,9 @@ from covey.data.classes import MOST_CATEGORIES, Vocabulary, refuse_outliers, set
 from covey.data.encoding import as_numbers
 from covey.data.examples import Rows
 from covey.data.locating import CellError, cells, listed, locating
+from covey.data.numbering import class_names
 from covey.data.reading import Names
 from covey.data.spelling import folded, is_numeral
-from covey.data.supervised import class_names
 from covey.data.views import DataView
 from covey.errors import DataError, SettingsError
 from covey.tasks.pretrained.task import Pretrained

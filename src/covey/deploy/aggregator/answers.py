@@ -1,0 +1,92 @@
+"""A site's answer as it lies on the aggregator's disk. An update is added up from there, a chunk at a time."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from covey.core import Update
+from covey.core.update import LARGEST_SQUARE
+from covey.deploy import wire
+from covey.deploy.protocol import Result
+from covey.errors import StorageError
+
+_MARK = b"\nreceipt"
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What the aggregator knew of an answer when it came. It follows the message, so that a replay knows the same."""
+
+    examples: int | None = None
+    """The site's training examples."""
+    squares: dict[str, float] = field(default_factory=dict)
+    """Each tensor's squared norm."""
+
+    def encoded(self) -> bytes:
+        text = json.dumps(asdict(self)).encode()
+        return text + len(text).to_bytes(4, "little") + _MARK
+
+    @classmethod
+    def read(cls, file: BinaryIO) -> "Receipt":
+        """An answer that was stored in format 1 has none."""
+        file.seek(-4 - len(_MARK), os.SEEK_END)
+        length, mark = int.from_bytes(file.read(4), "little"), file.read()
+        if mark != _MARK:
+            return cls()
+        file.seek(-length - 4 - len(_MARK), os.SEEK_END)
+        return cls(**json.loads(file.read(length)))
+
+
+class StoredAnswer:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._opened() as file:
+            parser, _ = wire.opened(file, lambda *_: None)
+            self.result, self.forms, self.receipt = Result.parse(parser.head), parser.forms, Receipt.read(file)
+
+    def tensors(self) -> dict[str, Tensor]:
+        with self._opened() as file:
+            return wire.read(file, lambda *_: None)[1]
+
+    def pieces(self) -> Iterator[tuple[str, int, Tensor]]:
+        yield from ((name, 0, torch.empty(0, dtype=dtype)) for name, (shape, dtype) in self.forms.items() if 0 in shape)
+        with self._opened() as file:
+            for name, start, values in wire.opened(file, lambda *_: None)[1]:
+                dtype = self.forms[name][1]
+                yield name, start // dtype.itemsize, torch.frombuffer(values, dtype=dtype)
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        try:
+            with self._path.open("rb", buffering=0) as file:
+                yield file
+        except (OSError, TypeError, ValueError, wire.DamagedMessage, wire.MalformedMessage) as error:
+            raise StorageError(
+                f"{self._path} is damaged ({error}). Delete it and that task's .closed file, and the site is asked again."
+            ) from None
+
+
+@dataclass(frozen=True, slots=True)
+class StreamedUpdate(Update):
+    """An update whose `tensors` have only their shapes. It serves a sum, which asks for nothing but its pieces."""
+
+    answer: StoredAnswer = field(kw_only=True)
+
+    @property
+    def is_finite(self) -> bool:
+        return all(square <= LARGEST_SQUARE for square in self.answer.receipt.squares.values())
+
+    def pieces(self) -> Iterator[tuple[str, int, Tensor]]:
+        return self.answer.pieces()
+
+    def to(self, device: torch.device) -> Update:
+        if device.type == "cpu":
+            return self
+        return Update(self.clients, self.weight, self.answer.tensors(), self.metrics).to(device)

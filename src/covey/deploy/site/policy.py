@@ -1,0 +1,68 @@
+"""A site's own policy. It is a file that stays with the site, so no plan and no aggregator can loosen it."""
+
+import logging
+from pathlib import Path
+
+from covey.config.build import located
+from covey.config.text import read_table
+from covey.core import Record
+from covey.core.part import Count, Positive
+from covey.errors import SettingsError
+from covey.storage.files import StrPath
+from covey.trainer.prepared import Prepared
+
+logger = logging.getLogger("covey")
+
+USUAL_FILE = "policy.toml"
+
+
+class Policy(Record):
+    min_count: Count = 5
+    """`covey stats` holds back any count below this."""
+    show_metrics: bool = True
+    """Whether the site sends its losses and other metrics. If not, they are in no pooled metric either."""
+    max_epsilon: Positive | None = None
+    """The site takes part only in a private run, and only while that keeps within this epsilon."""
+    max_delta: Positive = 1e-5
+
+    @classmethod
+    def of(cls, given: "Policy | StrPath | None") -> "Policy":
+        """Without a path it reads `policy.toml` in the working folder, if there is one."""
+        if isinstance(given, Policy):
+            return given
+        if not (path := Path(given or USUAL_FILE).expanduser()).exists() and given is None:
+            return cls()
+        with located(str(path)):
+            policy = cls(**read_table(path))
+            if "max_delta" in policy.model_fields_set and not policy.max_epsilon:
+                raise SettingsError("max_delta goes with max_epsilon. Add that.")
+        logger.info("Keeping to the policy in %s.", path)
+        return policy
+
+
+class PrivacyLimit:
+    """Holds a run to the site's epsilon. The aggregator adds the noise, and is trusted to do so as the plan says."""
+
+    def __init__(self, policy: Policy, prepared: Prepared, rounds: int | None) -> None:
+        self._most, self._budget, privacy = policy.max_epsilon, None, prepared.job.privacy
+        if not self._most:
+            return
+        asks = f"This site's policy asks for epsilon {self._most:g} and delta {policy.max_delta:g} at most"
+        if not privacy:
+            raise SettingsError(f"{asks}, and the plan has no [privacy]. Agree on a private plan.")
+        if privacy.delta > policy.max_delta:
+            raise SettingsError(f"{asks}, and the plan's delta is {privacy.delta:g}. Agree on a lower one.")
+        if privacy.epsilon and privacy.epsilon <= self._most:  # at which the run stops
+            return
+        if privacy.noise_multiplier is None:
+            raise SettingsError(f"{asks}, and the plan's epsilon is {privacy.epsilon:g}. Agree on a lower one.")
+        self._budget = prepared.privacy_budget(rounds or 1)
+        self.require(rounds or 1)
+
+    def require(self, round: int) -> None:
+        """The aggregator chooses the number of rounds, so each is checked."""
+        if self._budget and self._most and (spent := self._budget.epsilon(round)) > self._most:
+            raise SettingsError(
+                f"Round {round} takes epsilon to {spent:.4g}, and this site's policy allows {self._most:g}. Agree on "
+                "more noise or fewer rounds."
+            )

@@ -1,0 +1,90 @@
+"""Checks all of a site's rows against the plan before it joins, since nobody else can see a disagreement."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from covey.core import ClientId, Key
+from covey.core.randomness import forked_globals
+from covey.data import FederatedData
+from covey.data.classes import Vocabulary
+from covey.data.encoding import Encoded
+from covey.data.layers import is_public, layers
+from covey.data.locating import listed, place_of
+from covey.data.numbering import Renumbered, source_classes
+from covey.data.sites import Sites
+from covey.deploy.plan import PreparedPlan
+from covey.engine.objective import as_pair
+from covey.errors import DataError, SettingsError
+
+
+def check_rows(plan: PreparedPlan, site: ClientId) -> None:
+    for split, sites in plan.prepared.job.splits.items():
+        assert isinstance(sites, Sites)
+        assert sites.held
+        _require_named_classes(plan, sites.held)
+        if encoded := next((layer for layer in layers(sites.held) if isinstance(layer, Encoded)), None):
+            _check_columns(encoded, is_training=split == "train")
+        _check_labels(plan, split, sites.held, site)
+
+
+def _require_named_classes(plan: PreparedPlan, data: FederatedData) -> None:
+    """A source numbers its classes by those that it has, so only their names mean the same at every site."""
+    task, label = plan.file.experiment.task, plan.table["data"].get("label", "label")
+    is_stated = any(
+        isinstance(layer, Renumbered) or (isinstance(layer, Encoded) and layer.fitted.classes) for layer in layers(data)
+    )
+    if is_stated or is_public(data) or (task and "classes" in task.inferred):
+        return
+    if names := source_classes(data, label):
+        raise SettingsError(
+            f"This site numbers its classes {names[:8]} by itself, and another site may have others. The plan must list "
+            "all sites' as data.classes. `covey stats` fills that in."
+        )
+
+
+def _check_columns(data: Encoded, *, is_training: bool) -> None:
+    fitted, source = data.fitted, data._source
+    assert isinstance(fitted.categories, dict)
+    known = {name: Vocabulary(values) for name, values in fitted.categories.items()}
+    unknown, empty = {name: Counter[Any]() for name in known}, set(fitted.features or ())
+    for batch in source.pooled(256, shuffle=False):
+        for name, vocabulary in known.items():
+            unknown[name].update(cell for cell in listed(batch[name]) if cell is not None and vocabulary[cell] < 0)
+        empty = {name for name in empty if _is_empty(batch[name])}
+    for name, counts in unknown.items():
+        if counts:
+            shown = ", ".join(f"{value!r} ({count:,} rows)" for value, count in counts.most_common(5))
+            raise DataError(
+                f"{place_of(source, name, counts.__contains__)}The column {name!r} has {shown}, and the plan's categories "
+                f"are {list(fitted.categories[name])[:20]}. Write them as the plan does, or agree on a plan with them. "
+                "To treat them as gaps, add them to this site's missing_values."
+            )
+    if empty and is_training:
+        raise DataError(
+            f"The feature {min(empty)!r} is empty in all of this site's training rows. Fill it in, or agree on a plan "
+            "without it."
+        )
+
+
+def _is_empty(column: Any) -> bool:
+    return (
+        bool(column.isnan().all()) if isinstance(column, torch.Tensor) else all(cell is None for cell in listed(column))
+    )
+
+
+def _check_labels(plan: PreparedPlan, split: str, data: FederatedData, site: ClientId) -> None:
+    """Reads every row as training will, which names a bad cell or picture, and holds its label against the model."""
+    job = plan.prepared.job
+    with forked_globals(Key(0)):
+        for batch in data.batches(site, plan.prepared.evaluation.batch_size):
+            labels = as_pair(batch)[1] if job.classes else None
+            if not job.classes or not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+                continue
+            labels = labels.long()
+            if len(outside := labels[((labels < 0) | (labels >= job.classes)) & (labels != job.conventions.ignored)]):
+                raise DataError(
+                    f"The {split} data has the label {int(outside[0])}, and the plan's model has {job.classes} outputs. "
+                    "Number the classes from 0, or agree on a plan with more outputs."
+                )
