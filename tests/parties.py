@@ -18,6 +18,7 @@ from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
+import networks
 import tomli_w
 from support import wait_until
 
@@ -28,6 +29,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         *("covey.cli", "covey.deploy.rehearsal", "covey.deploy.site.joining", "covey.sweeps.running"),
+        *("covey.deploy.statistics.exchange", "matplotlib.figure"),
         *("dp_accounting", "pytest", "torch._dynamo", "sklearn.datasets"),
     ]
 )
@@ -51,11 +53,13 @@ def die_at(target, when, count):
     setattr(owner, name, fatal)
 
 
-def _main(arguments, folder, log, fate, gpus):
+def _main(arguments, folder, log, fate, gpus, space):
     from covey.cli import main
 
     gc.freeze()  # or a full collection would copy every page of the parent
     os.chdir(folder)
+    if space:
+        networks.enter(space)
     os.environ.update(COVEY_CACHE=str(folder / "cache"), CUDA_VISIBLE_DEVICES=gpus)
     with log.open("w") as file:
         for stream in (1, 2):
@@ -73,9 +77,9 @@ def _main(arguments, folder, log, fate, gpus):
 class Party:
     """A `covey` command, or a script if the first argument is a `Path`."""
 
-    def __init__(self, arguments, folder, log, fate=None):
+    def __init__(self, arguments, folder, log, fate=None, space=None):
         gpus = os.environ["CUDA_VISIBLE_DEVICES"]
-        self._log, self.process = log, FORKS.Process(target=_main, args=(arguments, folder, log, fate, gpus))
+        self._log, self.process = log, FORKS.Process(target=_main, args=(arguments, folder, log, fate, gpus, space))
         self.process.start()
 
     @property

@@ -292,8 +292,8 @@ def test_a_plan_that_an_aggregator_cannot_run_is_refused(tables, message, federa
         Plan(federation(**tables).plan).for_aggregator()
 
 
-def test_a_site_checks_its_labels_and_is_held_to_its_size(federation):
-    trial = federation()
+def test_a_site_checks_its_labels_and_scaffold_holds_it_to_its_size(federation):
+    trial = federation(client={"kind": "scaffold", "lr": 0.1})
     trial.serve()
     for site in trial.sites:
         by_hand(trial, site).close()

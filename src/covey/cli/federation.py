@@ -64,6 +64,44 @@ def plan(
 
 
 @app.command()
+def stats(
+    file: Annotated[Path, typer.Argument(metavar="DRAFT", help="The plan so far.", show_default=False)],
+    data: Annotated[Path | None, typer.Option(metavar="PATH", help="At a site, its files.")] = None,
+    join: Annotated[
+        str | None, typer.Option(metavar="URL", help="At a site, send to this aggregator. Without it, only show.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default plan.toml beside the draft.")] = None,
+    identity: EitherIdentity = None,
+    policy: PolicyFile = None,
+    host: Annotated[str, typer.Option(help="The aggregator's address to listen on. By default all.")] = "",
+    port: Annotated[int, typer.Option(help="The aggregator's.")] = 8443,
+    proxy: Proxy = None,
+    settings: Set = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file given as --out.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Gather the sites' statistics with no training, show where they differ, and complete the plan."""
+    common: dict[str, Any] = {"identity": identity or (_SITE if data else _AGGREGATOR), "overrides": settings or ()}
+    written: dict[str, Any] = {"out": out or file.with_name("plan.toml"), "overwrite": overwrite}
+    if join and not data:
+        raise covey.SettingsError("Name this site's files with --data.")
+    if not data:
+        print(f"Wrote {covey.deploy.gather_stats(file, host=host, port=port, **common, **written)}")
+    elif join:
+        path = covey.deploy.send_stats(join, file, data, policy=policy, proxy=proxy, **common, **written)
+        print(f"Wrote {path}, and all of this site's rows fit it.")
+    else:
+        from covey.deploy.statistics.page import as_text
+
+        summary = covey.deploy.preview_stats(file, data, policy=policy, **common)
+        print(
+            summary.model_dump_json()
+            if as_json
+            else f"{as_text(summary, 'the label')}\nNothing was sent; --join URL sends it."
+        )
+
+
+@app.command()
 def serve(
     context: typer.Context,
     file: File,

@@ -91,7 +91,8 @@ class Supervised(Record):
         with locating(train):
             return self._fitted(train, learns)
 
-    def _fitted(self, train: FederatedData, learns: bool) -> Self:
+    def features_in(self, train: FederatedData) -> tuple[tuple[str, ...], dict[str, Any]]:
+        """Checks these settings against the data's columns. Returns the features, and the first row."""
         first = next(train.pooled(1, shuffle=False))
         if isinstance(first, dict):
             stated = matching_names([self.label, *(self.features or ()), *self.categories, *self.moments], first)
@@ -101,6 +102,10 @@ class Supervised(Record):
             name for name in first if name != self.label and not _ROW_INDEX.fullmatch(name)
         )
         self._check(train, first, features)
+        return features, first
+
+    def _fitted(self, train: FederatedData, learns: bool) -> Self:
+        features, first = self.features_in(train)
         categories = dict.fromkeys(self.categories)
         given = self.categories if isinstance(self.categories, dict) else {}
         numbers = [name for name in features if name not in categories]
@@ -109,7 +114,7 @@ class Supervised(Record):
         lacks_classes = bool(folders or not isinstance(first[self.label], Tensor)) and not self.classes
         if learns:
             categorical = [*self.categories, self.label] if lacks_classes and not folders else [*self.categories]
-            moments, counts = _statistics(train, lack_moments, categorical)
+            moments, counts = statistics_of(train, lack_moments, categorical)
             values = {
                 name: [*seen]
                 if given.get(name)
@@ -212,7 +217,7 @@ def _must_state(setting: str) -> str:
     }[setting]
     return (
         f"No party sees all the data, so the plan must state {what}, as {setting}. "
-        "`covey plan FILE` prints the file with that filled in."
+        "`covey plan FILE` fills that in from a sample, and `covey stats` from the sites."
     )
 
 
@@ -241,10 +246,13 @@ def _samples(batch: dict[str, Any], numbers: list[str]) -> Iterator[tuple[tuple[
             yield (name,), as_numbers(batch[name]).transpose(0, 1).flatten(1).double()
 
 
-def _statistics(
-    data: FederatedData, numbers: list[str], categorical: list[str]
+def statistics_of(
+    data: FederatedData, numbers: list[str], categorical: list[str], *, keeps_zero: bool = False
 ) -> tuple[dict[str, tuple[_Numbers, _Numbers]], dict[str, Counter[Any]]]:
-    """Computes in one pass each number's mean and deviation (per channel for images), and counts each category."""
+    """Computes in one pass each number's mean and deviation (per channel for images), and counts each category.
+
+    A constant's deviation is given as 1, unless it `keeps_zero`.
+    """
     if not (numbers or categorical):
         return {}, {}
     sums: dict[tuple[str, ...], Tensor] = {}
@@ -271,7 +279,7 @@ def _statistics(
     for names, (count, total, squares) in sums.items():
         mean = total / count.clamp(min=1)
         deviation = (squares / count.clamp(min=1) - mean**2).clamp(min=0).sqrt()
-        pair = mean + origins[names][:, 0], torch.where(deviation > 0, deviation, 1)
+        pair = mean + origins[names][:, 0], torch.where(deviation > 0, deviation, 0 if keeps_zero else 1)
         means, deviations = (map(tuple, moment.view(len(names), -1).tolist()) for moment in pair)
         moments |= zip(names, zip(means, deviations, strict=True), strict=True)
     return {name: moments[name] for name in numbers}, values

@@ -6,3 +6,6 @@ from .site.joining import join as join
 from .site.joining import leave as leave
 from .site.joining import status as status
 from .site.policy import Policy as Policy
+from .statistics.exchange import gather_stats as gather_stats
+from .statistics.exchange import preview_stats as preview_stats
+from .statistics.exchange import send_stats as send_stats

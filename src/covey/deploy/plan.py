@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.aggregate import TrustingRule
-from covey.config.build import ExperimentFile, Load, from_table, located, modules_in
+from covey.config.build import ExperimentFile, Load, from_table, import_from, located, modules_in
 from covey.config.federation import Federation
 from covey.config.kinds import PARTS
 from covey.config.sources import Data, Loaded, Regroup
@@ -75,6 +75,24 @@ class Plan:
                 )
         return {str(site): site for site in sites}
 
+    def site_id(self, name: str) -> ClientId:
+        if name not in self.sites:
+            raise SettingsError(
+                f"{self.path} has no site {name!r}, which is the certificate's name. {suggest(name, self.sites)}"
+            )
+        return self.sites[name]
+
+    @property
+    def source(self) -> Data:
+        import_from(self.folder)
+        with located(f"{self.path}, [data]"):
+            return Data(**self.table.get("data", {}))
+
+    @property
+    def shared_data(self) -> dict[str, Any]:
+        source = self.source
+        return {name: getattr(source, name) for name in _SHARED_DATA_KEYS}
+
     def for_aggregator(self, trusted: StrPath | None = None, run: RunOptions | None = None) -> PreparedPlan:
         """Prepares the plan, and loads data only if the rule needs trusted data. `run` has the folder and parent."""
         ids = list(self.sites.values())
@@ -94,11 +112,7 @@ class Plan:
 
     def for_site(self, name: str, data: Any = None, regroup: Regroup | None = None) -> PreparedPlan:
         """Prepares the plan for a site. `data` is a path or data in memory, and defaults to the plan's source."""
-        if name not in self.sites:
-            raise SettingsError(
-                f"{self.path} has no site {name!r}, which is the certificate's name. {suggest(name, self.sites)}"
-            )
-        site, ids = self.sites[name], list(self.sites.values())
+        site, ids = self.site_id(name), list(self.sites.values())
 
         def load(source: Data, seed: int, for_task: bool) -> dict[str, Any]:
             if data is None:
@@ -170,8 +184,7 @@ class Plan:
         file = from_table(table, self.folder, str(self.path), load)
         with located(str(self.path)):
             prepared = prepare(with_start(file.experiment, run) if run else file.experiment)
-        model_spec, source = prepared.job.model_spec, Data(**self.table["data"])
-        data = {name: getattr(source, name) for name in _SHARED_DATA_KEYS}
+        model_spec, data = prepared.job.model_spec, self.shared_data
         code = {name: _digest(path.read_bytes().replace(b"\r\n", b"\n")) for name, path in self.module_files().items()}
         added = {"federation": {"sites": list(self.sites.values())}, "data": data, "code": code}
         settings = {key: value for key, value in prepared.settings.items() if key not in _SPLITS} | added

@@ -25,7 +25,7 @@ def sized(settings: ExperimentSettings, model: Architecture, inputs: Any, target
     if isinstance(settings.data, Sites):
         raise SettingsError(
             f"The aggregator has no data to take {name_of(model)}'s sizes from, so the plan must state them. "
-            "`covey plan FILE` prints the file with that filled in."
+            "`covey plan FILE` fills that in from a sample, and `covey stats` from the sites."
         )
     if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor)):
         raise DataError(

@@ -149,7 +149,7 @@ class ExperimentSettings(Record):
         if isinstance(self.data, Sites):
             raise SettingsError(
                 f"No party sees all the data, so the plan must state {setting}. "
-                "`covey plan FILE` prints the file with that filled in."
+                "`covey plan FILE` fills that in from a sample, and `covey stats` from the sites."
             )
         if self.privacy and not is_public(self.data):
             raise SettingsError(f"Under privacy nothing may be read off the private data. State {setting}.")

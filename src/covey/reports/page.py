@@ -4,12 +4,13 @@ import base64
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from html import escape
 from importlib.resources import files
 from itertools import islice, starmap
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from covey.errors import SettingsError
 from covey.reports.figures import MOST_PANELS, SECTIONS, marked
@@ -21,6 +22,9 @@ from covey.runs.history import evaluated_prefixes
 from covey.runs.labels import shown
 from covey.storage.folders import SIGNATURE, write_signed
 from covey.sweeps.results import tally
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_COLUMNS, _MOST_OPEN_ROWS = 24, 24
@@ -51,8 +55,7 @@ def report(
         if figures:
             for suffix in ("png", "pdf"):
                 exported[Path(figures).expanduser() / f"{name}.{suffix}"] = rendered(figure, suffix)
-        source = f"data:image/svg+xml;base64,{base64.b64encode(rendered(figure, 'svg')).decode()}"
-        return f'<img alt="{escape(panel.name.strip())}" width="440" height="340" src="{source}">'
+        return html_picture(figure, panel.name)
 
     def table(name: str, content: Table) -> str:
         forms = {"CSV": ("csv", "text/csv", content.csv()), "LaTeX": ("tex", "text/x-tex", content.latex())}
@@ -80,21 +83,31 @@ def report(
         sections["problems"] = "What went wrong", problems
     if settings := _settings(study):
         sections["settings"] = "Settings", settings
-    title = escape(study.title)
-    text = f"""<!doctype html>
+    status = f"{tally(run.status for run in study.traces)}, as of {datetime.now():%F %R}"
+    text = html_page(study.title, status, sections, study.caution)
+    twins = {path: path.with_suffix(".tex") for path in exported if path.suffix == ".csv"}
+    write_signed({page: text, **exported}, also_ours=_POLICY.encode(), signed_by=twins)
+    return page
+
+
+def html_picture(figure: "Figure", name: str) -> str:
+    source = f"data:image/svg+xml;base64,{base64.b64encode(rendered(figure, 'svg')).decode()}"
+    return f'<img alt="{escape(name.strip())}" width="440" height="340" src="{source}">'
+
+
+def html_page(title: str, note: str, sections: Mapping[str, tuple[str, str]], caution: str = "") -> bytes:
+    """Each section has a heading and its HTML, under its anchor's name."""
+    return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}"><link rel="icon" href="data:,">
 <meta name="generator" content="{SIGNATURE}">
-<title>{title}</title><style>{files("covey.reports").joinpath("page.css").read_text()}</style></head><body>
-<header><h1>{title}</h1><p class="note">{tally(run.status for run in study.traces)}, as of {datetime.now():%F %R}</p>
-{f"<p><strong>{escape(study.caution)}</strong></p>" if study.caution else ""}
+<title>{escape(title)}</title><style>{files("covey.reports").joinpath("page.css").read_text()}</style></head><body>
+<header><h1>{escape(title)}</h1><p class="note">{escape(note)}</p>
+{f"<p><strong>{escape(caution)}</strong></p>" if caution else ""}
 <nav>{"".join(f'<a href="#{name}">{heading}</a>' for name, (heading, _) in sections.items())}</nav></header><main>
 {"".join(f'<section id="{name}"><h2>{heading}</h2>{body}</section>' for name, (heading, body) in sections.items())}
 </main></body></html>
-"""
-    twins = {path: path.with_suffix(".tex") for path in exported if path.suffix == ".csv"}
-    write_signed({page: text.encode(errors="replace"), **exported}, also_ours=_POLICY.encode(), signed_by=twins)
-    return page
+""".encode(errors="replace")
 
 
 def _results(study: Study, metric: str | None) -> tuple[Table, str]:

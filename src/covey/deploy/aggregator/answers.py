@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from io import FileIO
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class Receipt:
         return text + len(text).to_bytes(4, "little") + _MARK
 
     @classmethod
-    def read(cls, file: BinaryIO) -> "Receipt":
+    def read(cls, file: FileIO) -> "Receipt":
         """An answer that was stored in format 1 has none."""
         file.seek(-4 - len(_MARK), os.SEEK_END)
         length, mark = int.from_bytes(file.read(4), "little"), file.read()
@@ -63,13 +63,13 @@ class StoredAnswer:
                 yield name, start // dtype.itemsize, torch.frombuffer(values, dtype=dtype)
 
     @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
+    def _opened(self) -> Iterator[FileIO]:
         try:
             with self._path.open("rb", buffering=0) as file:
                 yield file
         except (OSError, TypeError, ValueError, wire.DamagedMessage, wire.MalformedMessage) as error:
             raise StorageError(
-                f"{self._path} is damaged ({error}). Delete it and that task's .closed file, and the site is asked again."
+                f"{self._path} is damaged ({error}). Delete it and its task's .closed, and the site is asked again."
             ) from None
 
 

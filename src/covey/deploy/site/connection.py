@@ -92,11 +92,9 @@ class Connection:
         pool = self._pool = self._pool or self._connect()
         pieces, length = (body.pieces, body.nbytes) if isinstance(body, Message) else ([body], len(body))
         headers = self.headers | {"Content-Length": str(length)}
-        timeout = _POLL_TIMEOUT if path == "/task" else _TIMEOUT
+        options = {**_STREAMED, "redirect": False, "timeout": _POLL_TIMEOUT if path == "/task" else _TIMEOUT}
         try:
-            with pool.urlopen(
-                method, ROOT + path, pieces, headers, redirect=False, timeout=timeout, **_STREAMED
-            ) as response:  # type: ignore[arg-type]
+            with pool.urlopen(method, ROOT + path, pieces, headers, **options) as response:  # type: ignore[arg-type]
                 if response.status != 200:
                     raise _refusal(response)
                 yield response

@@ -59,8 +59,8 @@ class SiteFolder(ModelFolder):
         runs = self._runs()
         if not held_out.is_recognized and (run in runs or parent):
             raise DataError(
-                "Most of this site's rows are not those that it has taken part with, so rows that the model has trained "
-                "on could be held out now. Restore them, or keep the held-out rows in files of their own."
+                "Most of this site's rows are not those that it has taken part with, so rows that the model has "
+                "trained on could be held out now. Restore them, or keep the held-out rows in files of their own."
             )
         if runs and run not in runs:
             if not overwrite and (self.model.exists() or is_taken(self.path / _STATES)):

@@ -73,7 +73,7 @@ def _hashes(data: FederatedData) -> Iterator[int]:
                 yield from (xxh3_64_intdigest(b"\0".join(cells)) for cells in zip(*map(_cells, columns), strict=True))
             else:
                 singles = (data.read(client, rows[at : at + 1], Key(0).fold(start + at)) for at in range(len(rows)))
-                yield from (xxh3_64_intdigest(checksum(single)) for single in singles)
+                yield from (xxh3_64_intdigest(checksum(single).encode()) for single in singles)
 
 
 def _cells(column: Any) -> list[bytes]:

@@ -39,8 +39,8 @@ def _require_named_classes(plan: PreparedPlan, data: FederatedData) -> None:
         return
     if names := source_classes(data, label):
         raise SettingsError(
-            f"This site numbers its classes {names[:8]} by itself, and another site may have others. The plan must list "
-            "all sites' as data.classes. `covey stats` fills that in."
+            f"This site numbers its classes {names[:8]} by itself, and another site may have others. The plan must "
+            "list all sites' as data.classes. `covey stats` fills that in."
         )
 
 
@@ -57,9 +57,9 @@ def _check_columns(data: Encoded, *, is_training: bool) -> None:
         if counts:
             shown = ", ".join(f"{value!r} ({count:,} rows)" for value, count in counts.most_common(5))
             raise DataError(
-                f"{place_of(source, name, counts.__contains__)}The column {name!r} has {shown}, and the plan's categories "
-                f"are {list(fitted.categories[name])[:20]}. Write them as the plan does, or agree on a plan with them. "
-                "To treat them as gaps, add them to this site's missing_values."
+                f"{place_of(source, name, counts.__contains__)}The column {name!r} has {shown}, and the plan's "
+                f"categories are {list(fitted.categories[name])[:20]}. Write them as the plan does, or agree on a plan "
+                "with them. To treat them as gaps, add them to this site's missing_values."
             )
     if empty and is_training:
         raise DataError(
@@ -85,6 +85,6 @@ def _check_labels(plan: PreparedPlan, split: str, data: FederatedData, site: Cli
             labels = labels.long()
             if len(outside := labels[((labels < 0) | (labels >= job.classes)) & (labels != job.conventions.ignored)]):
                 raise DataError(
-                    f"The {split} data has the label {int(outside[0])}, and the plan's model has {job.classes} outputs. "
-                    "Number the classes from 0, or agree on a plan with more outputs."
+                    f"The {split} data has the label {int(outside[0])}, and the plan's model has {job.classes} "
+                    "outputs. Number the classes from 0, or agree on a plan with more outputs."
                 )

@@ -1,0 +1,1 @@
+"""`covey stats`: gathers a summary of each site's data, shows where they differ, and completes the plan."""

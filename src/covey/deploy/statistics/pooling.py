@@ -1,0 +1,131 @@
+"""Pools the sites' summaries into the settings that a plan must state."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import combinations
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from covey.config.kinds import PARTS
+from covey.data.encoding import Encoder
+from covey.data.spelling import folded, usual_first
+from covey.deploy.plan import Plan
+from covey.deploy.statistics.summary import Column, Summary
+from covey.errors import DataError
+from covey.models.sized import Sized
+
+Summaries: TypeAlias = Mapping[str, Summary]
+
+FILLED = {
+    *("data.features", "data.categories", "data.moments", "data.classes"),
+    *("task.classes", "model.input_shape", "model.outputs", "federation.statistics"),
+}
+"""All the settings that come from statistics. A site takes no other from the aggregator."""
+
+
+def column_at_each(summaries: Summaries, name: str | None) -> dict[str, Column]:
+    """Returns a feature, or for None the label, of the sites that have it."""
+    columns = {site: each.label if name is None else each.columns.get(name) for site, each in summaries.items()}
+    return {site: column for site, column in columns.items() if column}
+
+
+def pooled_values(columns: Iterable[Column]) -> list[Any]:
+    """Returns all the sites' values, sorted, each in its commonest spelling. If some are text, all are."""
+    counts = Counter[Any]()
+    for column in columns:
+        for value, count in column.values or ():
+            counts[value] += count or 1
+    values = {folded(value): value for value in reversed(usual_first(counts))}
+    if any(isinstance(value, str) for value in values.values()):
+        return sorted(value if isinstance(value, str) else key for key, value in values.items())
+    return sorted(int(value) if value.is_integer() else value for value in values.values())
+
+
+def pooled_moments(summaries: Summaries, columns: Mapping[str, Column]) -> tuple[list[float], list[float]] | None:
+    """Returns the means and deviations of all rows together: the variance within sites plus that between them."""
+    known = {site: column for site, column in columns.items() if column.moments}
+    if not known:
+        return None
+    weights = [max(1, summaries[site].rows - (column.missing or 0)) for site, column in known.items()]
+    means, deviations = np.array([column.moments for column in known.values()]).transpose(2, 0, 1)
+    mean = np.average(means, 0, weights)
+    return mean.tolist(), np.sqrt(np.average(deviations**2 + (means - mean) ** 2, 0, weights)).tolist()
+
+
+def strangers(columns: Mapping[str, Column]) -> tuple[str, str] | None:
+    """Returns two sites that each have several values and share none, as when they write them in two ways."""
+    values = {site: {folded(value) for value, _ in column.values or ()} for site, column in columns.items()}
+    several = [site for site in values if len(values[site]) > 1]
+    return next(
+        ((one, other) for one, other in combinations(several, 2) if values[one].isdisjoint(values[other])), None
+    )
+
+
+def completed(plan: Plan, summaries: Summaries) -> dict[str, Any]:
+    """Returns, by dotted name, what the draft leaves unstated."""
+    source, table, first = plan.source, plan.table, next(iter(summaries.values()))
+    settings: dict[str, Any] = {"federation.statistics": table["federation"].get("statistics", "private")}
+    labels = column_at_each(summaries, None)
+    classes, task = pooled_values(labels.values()), PARTS["task"].build(table["task"]) if "task" in table else None
+    are_names = any(isinstance(value, str) for value in classes)
+    if are_names and not source.classes and len(classes) <= 6 and (pair := strangers(labels)):
+        one, other = (f"{site!r} has {pooled_values([labels[site]])}" for site in pair)
+        raise DataError(f"In the label, {one} and {other}. Write them in one way, or if all are classes, state them.")
+    if task and "classes" in task.unstated:
+        settings["task.classes"] = classes if are_names or min(classes, default=0) else int(max(classes, default=0)) + 1
+    elif are_names and not source.classes and not (task and "classes" in task.inferred):
+        settings["data.classes"] = classes
+    shape = first.input_shape
+    _require_alike("the inputs", {site: each.input_shape for site, each in summaries.items()})
+    if first.columns:
+        encoding, shape = _encoding(plan, summaries)
+        settings |= {f"data.{name}": value for name, value in encoding.items() if value}
+    if "model" in table and isinstance(model := PARTS["model"].build(table["model"]), Sized) and shape and labels:
+        label = next(iter(labels.values()))
+        if label.values is None:
+            outputs = int(np.prod(label.shape))
+        elif source.classes or are_names:
+            outputs = len(source.classes or classes)
+        else:
+            outputs = 2 if source.label_above is not None else max(2, int(max(classes, default=0)) + 1)
+        settings |= {"model.input_shape": list(model.input_shape or shape), "model.outputs": model.outputs or outputs}
+    return settings
+
+
+def _encoding(plan: Plan, summaries: Summaries) -> tuple[dict[str, Any], tuple[int, ...]]:
+    """Returns the features that all sites have, their categories and moments, and the shape that they encode to."""
+    stated, first = plan.source._supervised(), next(iter(summaries.values()))
+    features = [name for name in first.columns if len(column_at_each(summaries, name)) == len(summaries)]
+    if not features:
+        raise DataError("The sites have no feature in common. Name the columns alike at all of them.")
+    categories, moments, row = {}, dict[str, Any](), dict[str, Any]()
+    for name in features:
+        columns = column_at_each(summaries, name)
+        _require_alike(repr(name), {site: column.shape for site, column in columns.items()})
+        row[name] = torch.zeros(1, *first.columns[name].shape, dtype=getattr(torch, first.columns[name].dtype))
+        if name in stated.categories:
+            given = stated.categories[name] if isinstance(stated.categories, dict) else ()
+            categories[name] = list(given) or pooled_values(columns.values())
+            if not categories[name]:
+                raise DataError(f"All sites hold back all values of {name!r}. State them, or leave the column out.")
+        elif stated._uses_moments:
+            if not (pair := stated.moments.get(name) or pooled_moments(summaries, columns)):
+                raise DataError(
+                    f"All sites hold back the mean of {name!r}. State its moments, or leave the column out."
+                )
+            means, deviations = list(pair[0]), [deviation or 1.0 for deviation in pair[1]]
+            moments[name] = [means, deviations] if means[1:] else [means[0], deviations[0]]
+    encoding = {"features": features, "categories": categories, "moments": moments}
+    fitted = stated.replace(**encoding)
+    return encoding, tuple(Encoder(fitted, fitted, []).inputs(row).shape[1:])
+
+
+def _require_alike(what: str, forms: Mapping[str, Any]) -> None:
+    first = next(iter(forms), "")
+    if other := next((site for site in forms if forms[site] != forms[first]), None):
+        raise DataError(
+            f"The shape of {what} is {forms[first]} at {first!r} and {forms[other]} at {other!r}. Make them alike; "
+            "for pictures, set image_size."
+        )

@@ -1,0 +1,184 @@
+"""Summarises a site's training rows. Any count below the site's threshold is held back, and cannot be worked out."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from covey.config.build import with_paths_from
+from covey.config.kinds import PARTS
+from covey.core import ClientId, Key
+from covey.core.part import Natural, NonNegative, Positive, describe
+from covey.core.randomness import forked_globals
+from covey.data import FederatedData
+from covey.data.arguments import known_column
+from covey.data.classes import MOST_CATEGORIES
+from covey.data.locating import cells, locating
+from covey.data.numbering import source_classes
+from covey.data.spelling import folded, usual_first
+from covey.data.supervised import statistics_of
+from covey.deploy.plan import Plan
+from covey.deploy.protocol import JsonMessage, Versions, library_versions
+from covey.errors import DataError
+from covey.runs.fingerprint import dotted
+
+_Count = Annotated[Natural, Field(lt=2**40)]
+_Number = Annotated[float, Field(gt=-1e100, lt=1e100)]
+_Shape = Annotated[tuple[Annotated[Natural, Field(lt=2**24)], ...], Field(max_length=5)]
+_MISSING, _SOLVABLE = object(), 3
+"""The counts of so few distinct numbers follow from their mean and deviation."""
+
+
+class Column(JsonMessage):
+    """None stands for what is held back."""
+
+    shape: _Shape = ()
+    dtype: Annotated[str, Field(pattern="^(uint8|float64)$")] = "float64"
+    missing: _Count | None = None
+    moments: list[tuple[_Number, Annotated[NonNegative, Field(lt=1e100)]]] | None = None
+    """The mean and the deviation, of an image for each channel."""
+    width: Positive | None = None
+    bins: list[tuple[Annotated[int, Field(gt=-(2**62), lt=2**62)], _Count]] = []
+    """A histogram. The bin i counts the values from i * width on."""
+    values: list[tuple[str | _Number, _Count | None]] | None = None
+    """A category's values. One with no count has enough rows to be named, and its count would give away another's."""
+
+
+class Summary(JsonMessage):
+    terms: dict[str, Any]
+    versions: Versions = {}
+    min_count: _Count
+    rows: Annotated[_Count, Field(gt=0)]
+    held_out: dict[str, _Count | None] = {}
+    columns: dict[str, Column] = {}
+    label: Column | None = None
+    input_shape: _Shape | None = None
+    """Of data that has no columns to encode."""
+
+
+def terms_of(plan: Plan) -> dict[str, Any]:
+    return dict(dotted(describe({"data": plan.shared_data, "seed": plan.table.get("seed", 0)})))
+
+
+def summarize(plan: Plan, site: ClientId, data: Any, min_count: int) -> Summary:
+    """`data` is a path or data in memory. Rows that the plan would drop for their gaps count here."""
+    source = plan.source
+    task = with_paths_from(plan.folder, PARTS["task"].build(plan.table["task"])) if "task" in plan.table else None
+    source = source.replace(missing="zero") if source.missing == "drop" else source
+    source = source.replace(text_columns=task.text_columns) if task and task.text_columns else source
+    with forked_globals(Key(0)):
+        splits = source.site_splits(plan.folder, plan.table.get("seed", 0), data, site)
+        train = splits.pop("train")
+        if (rows := train.size(site)) < min_count:
+            raise DataError(
+                f"{site!r} has {rows} training rows, and its policy holds back any count below {min_count}."
+            )
+        label, first = getattr(task, "label", source.label), next(train.pooled(1, shuffle=False))
+        names, columns, shape = source_classes(train, label), dict[str, Column](), None
+        with locating(train):
+            if isinstance(first, Mapping) and not (source.map or task):
+                settings = source._supervised()
+                features, first = settings.features_in(train)
+                for name in features:
+                    selected = train.select([name])
+                    is_category = name in settings.categories
+                    columns[name] = (_category if is_category else _numbers)(selected, name, min_count)
+            elif not task:
+                shape = getattr(next((train.map(source.map) if source.map else train).pooled(1))[0], "shape", None)
+            if not isinstance(first, Mapping) or (source.map and not names):
+                train = (train.map(source.map) if source.map else train).map(lambda pair: {label: pair[1]})
+            elif task and label not in first:
+                label = None
+            if label and source.label_above is not None:
+                train = train.select([label]).map(lambda batch: {label: _above(batch[label], source.label_above)})
+            target = label and _label(train.select([label]), label, names, min_count, is_amount=source.regression)
+    sizes = {split: part.size(site) for split, part in splits.items()}
+    return Summary(
+        terms=terms_of(plan),
+        versions=library_versions(),
+        min_count=min_count,
+        rows=rows,
+        held_out={split: size if not 0 < size < min_count else None for split, size in sizes.items()},
+        columns=columns,
+        label=target,
+        input_shape=shape and tuple(shape[1:]),
+    )
+
+
+def _above(labels: Tensor, threshold: float | None) -> Tensor:
+    return torch.where(labels.isnan(), math.nan, (labels > (threshold or 0)).double())
+
+
+def _label(data: FederatedData, name: str, names: list[str], min_count: int, *, is_amount: bool) -> Column:
+    first = next(data.pooled(256, shuffle=False))
+    values = first[known_column(name, first)]
+    if isinstance(values, Tensor) and (is_amount or values[0].numel() > 1 or values.double().frac().nan_to_num().any()):
+        return _numbers(data, name, min_count)
+    return _category(data, name, min_count, names)
+
+
+def _shown(counts: Counter[Any], min_count: int) -> dict[Any, int]:
+    """Leaves out the small counts, and then the next smallest until the total does not give their sum away."""
+    shown = {key: count for key, count in counts.most_common() if count >= min_count}
+    while shown and 0 < counts.total() - sum(shown.values()) < min_count:
+        shown.popitem()
+    return shown
+
+
+def _missing(counts: Counter[Any], shown: dict[Any, int]) -> int | None:
+    return shown.pop(_MISSING, None if counts[_MISSING] else 0)
+
+
+def _category(data: FederatedData, name: str, min_count: int, names: list[str] | None = None) -> Column:
+    written = Counter[Any]()
+    for cell in cells(data, name):
+        cell = cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+        if isinstance(cell, list | dict | bytes) or len(written) > MOST_CATEGORIES:
+            raise DataError(
+                f"{name!r} should hold one of at most {MOST_CATEGORIES:,} values in each row. Leave it out."
+            )
+        written[
+            _MISSING if cell is None else names[int(cell)] if names else cell if isinstance(cell, str) else float(cell)
+        ] += 1
+    usual, counts = dict[str, Any](), Counter[Any]()
+    for value in usual_first(written):
+        counts[usual.setdefault(folded(value), value)] += written[value]
+    shown = _shown(counts, min_count)
+    missing = _missing(counts, shown)
+    common = (value for value, count in counts.items() if value is not _MISSING and count >= min_count)
+    return Column(missing=missing, values=[(value, shown.get(value)) for value in sorted(common, key=str)])
+
+
+def _numbers(data: FederatedData, name: str, min_count: int) -> Column:
+    first = next(data.pooled(1, shuffle=False))[name]
+    form = {"shape": tuple(first.shape[1:]), "dtype": "uint8" if first.dtype is torch.uint8 else "float64"}
+    moments = list(zip(*statistics_of(data, [name], [], keeps_zero=True)[0][name], strict=True))
+    width = _round_width(moments[0][1] / 2 or abs(moments[0][0]) / 100 or 1) if first.ndim == 1 else None
+    counts, distinct = Counter[Any](), Counter[float]()
+    for values in _arrays(data, name):
+        present = values[~np.isnan(values).any(1)]
+        counts[_MISSING] += len(values) - len(present)
+        counts.update(np.floor(present[:, 0] / width + 1e-9).astype(np.int64).tolist() if width else [0] * len(present))
+        if width and len(distinct) <= _SOLVABLE:
+            distinct.update(present[:, 0].tolist())
+    shown, rows = _shown(counts, min_count), counts.total() - counts[_MISSING]
+    is_solvable = 0 < len(distinct) <= _SOLVABLE and min(distinct.values()) < min_count
+    missing = _missing(counts, shown)
+    if rows < min_count or is_solvable:  # the width tells of the deviation, so the histogram goes too
+        return Column(**form, missing=missing)
+    return Column(**form, missing=missing, moments=moments, width=width, bins=sorted(shown.items()) if width else [])
+
+
+def _arrays(data: FederatedData, name: str) -> Iterator[np.ndarray]:
+    return (batch[name].double().reshape(len(batch[name]), -1).numpy() for batch in data.pooled(256, shuffle=False))
+
+
+def _round_width(width: float) -> float:
+    """Rounds down to 1, 2 or 5 times a power of ten."""
+    power = 10.0 ** math.floor(math.log10(width))
+    return power * max(step for step in (1, 2, 5) if step == 1 or step * power <= width)
