@@ -91,13 +91,13 @@ def test_an_update_counts_once_and_by_the_size_that_its_site_joined_with(federat
     trial = federation(rounds=1, evaluation={"on": []})
     trial.serve()
     links = [by_hand(trial, site) for site in trial.sites]
-    for link, value, weight in zip(links, (3.0, 0.0, 0.0), (1e9, 1, 1), strict=True):
+    for link, value, weight in zip(links, (3.0, 1.0, 2.0), (1e9, 1, 1), strict=True):
         link.ask("GET", "/task")
         link.ask("PUT", "/result/1-update", update(delta=torch.full([SIZE], value), head={"weight": weight}))
-        assert value == 0 or refusal(link, "PUT", "/result/1-update", update()) == "repeated"
+        assert value < 3 or refusal(link, "PUT", "/result/1-update", update()) == "repeated"
     assert SiteTask.parse(links[0].ask("GET", "/task")).kind == "done"
     before = covey.load(trial.plan).experiment.initial_model()[1].bias
-    torch.testing.assert_close(safetensors.torch.load(trial.model)["1.bias"], before - 1)
+    torch.testing.assert_close(safetensors.torch.load(trial.model)["1.bias"], before - 2)
 
 
 def test_slow_and_silent_connections_hold_up_no_one(federation):

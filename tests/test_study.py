@@ -1,4 +1,4 @@
-"""A study from raw files to a report by site, each party in a network namespace of its own, by the manual's commands."""
+"""A study from raw files to a report by site, each party in its own network namespace, by the manual's commands."""
 
 import csv
 import json

@@ -252,6 +252,7 @@ def enclave(
     host: Annotated[str, typer.Option(help="The aggregator's address to listen on. By default all.")] = "",
     port: Annotated[int, typer.Option(help="The aggregator's.")] = 8443,
     proxy: Annotated[str | None, typer.Option(metavar="URL", help="The site's HTTP proxy.")] = None,
+    policy: PolicyFile = None,
     threads: Threads = None,
     key_name: Annotated[str, typer.Option(help="Gramine's key for the encrypted mounts.")] = "_sgx_mrsigner",
     libgomp: Annotated[bool, typer.Option("--libgomp", help="Preload Gramine's patched libgomp.")] = False,
@@ -266,6 +267,6 @@ def enclave(
     options: dict[str, Any] = {"host": host, "port": port, "proxy": proxy, "threads": threads, "key_name": key_name}
     identity = identity or (_SITE if join else _AGGREGATOR)
     for path in covey.deploy.enclave.write(
-        file, out, join=join, data=data, identity=identity, libgomp=libgomp, direct=direct, **options
+        file, out, join=join, data=data, identity=identity, libgomp=libgomp, direct=direct, policy=policy, **options
     ):
         print(f"Wrote {path}")

@@ -59,6 +59,7 @@ def write(
     host: str = "",
     port: int = 8443,
     proxy: str | None = None,
+    policy: StrPath | None = None,
     threads: int | None = None,
     key_name: str = "_sgx_mrsigner",
     libgomp: bool = False,
@@ -75,19 +76,23 @@ def write(
     plan_file = plan_file.resolve().parent / plan_file.name
     identity, data = Path(identity).expanduser().resolve(), None if data is None else Path(data).expanduser().absolute()
     overrides = [f"resources.{name}={threads}" for name in ("threads", "threads_per_worker") if threads]
+    policy_file = Path(policy or "policy.toml").expanduser().absolute()
+    policies = [str(policy_file)] if join and (policy or policy_file.exists()) else []
     trial = str(plan_file), [*overrides, "resources.device=cpu"], str(identity), data and str(data), join, proxy
+    trial_arguments = (*trial, next(iter(policies), None))
     with TemporaryDirectory(prefix="covey-") as name:  # it gets a cache of the data, which must not stay in the clear
         scratch, private = Path(name).resolve(), [path.resolve() for path in (identity, data) if path]
         variables = _variables(threads or 1) | {"HOME": name, "COVEY_CACHE": name}
-        party = traced(_PYTHON, _TRIAL.format(trial), variables, scratch, private)
+        party = traced(_PYTHON, _TRIAL.format(trial_arguments), variables, scratch, private)
         courier = traced(_PYTHON, "import shutil", variables, scratch)
     if kinds := party.result.get("error"):
         raise next(getattr(errors, kind) for kind in kinds if hasattr(errors, kind))(party.result["message"])
     threads, memory = party.result["threads"], party.result["memory"]
-    party.files.update(map(Path, party.result["files"]))
+    party.files.update(map(Path, [*party.result["files"], *policies]))
 
     arguments = ["join", join, "--plan", str(plan_file)] if join else ["serve", str(plan_file), "--port", str(port)]
     arguments += ["--proxy", proxy] if join and proxy else ["--host", host] if host and not join else []
+    arguments += [f"--policy={path}" for path in policies]
     arguments += ["--data", f"/sealed/data/{data.name}"] if data else []
     arguments += ["--identity", "/sealed/identity", "--out", "/sealed/run", "--threads", str(threads)]
     arguments += ["--device", "cpu", "--memory", f"{math.ceil(2 * memory / 1e6)}MB", "--enclave"]

@@ -15,6 +15,10 @@ from covey.data.sites import Sites
 from covey.deploy.credentials import Credentials
 from covey.deploy.plan import Plan, PreparedPlan
 from covey.deploy.site.connection import Connection
+from covey.deploy.site.held_out import HeldOutRows
+from covey.deploy.site.policy import Policy, PrivacyLimit
+from covey.deploy.site.results import trained_alone
+from covey.deploy.site.row_checks import check_rows
 from covey.engine.evaluation import EvaluationBlock, Scores
 from covey.engine.job import Job
 from covey.engine.plan import EnginePlan
@@ -25,7 +29,13 @@ from covey.trainer.trainer import Trainer
 
 
 def try_party(
-    plan: str, overrides: Sequence[str], identity: str, data: str | None, join: str | None, proxy: str | None
+    plan: str,
+    overrides: Sequence[str],
+    identity: str,
+    data: str | None,
+    join: str | None,
+    proxy: str | None,
+    policy: str | None,
 ) -> dict[str, Any]:
     """Returns the party's threads, memory and named files, or else its error's class and message."""
     logging.disable(logging.WARNING)
@@ -35,9 +45,9 @@ def try_party(
         if join:
             import_module("covey.deploy.site.joining")
             Connection(join, credentials, proxy, 0)  # which checks both addresses
-            party = given.for_site(credentials.party.name, data)
+            party = given.for_site(credentials.party.name, data, HeldOutRows(None, ()))
             engine, resources = party.prepared.plan(party.options)
-            _try_site(party, engine, credentials.party.name)
+            _try_site(party, engine, credentials.party.name, Policy.of(policy))
         else:
             import_module("covey.deploy.aggregator.serving")
             _try_aggregator(party := given.for_aggregator(data))
@@ -48,8 +58,12 @@ def try_party(
     return {"threads": resources.threads_per_worker, "memory": memory, "files": files}
 
 
-def _try_site(party: PreparedPlan, engine: EnginePlan, name: str) -> None:
+def _try_site(party: PreparedPlan, engine: EnginePlan, name: str, policy: Policy) -> None:
     prepared, site = party.prepared, party.sites[name]
+    check_rows(party, site)
+    PrivacyLimit(policy, prepared, party.file.rounds)
+    if len(prepared.job.splits) > 1:
+        trained_alone(party, 1)
     worker = Worker(prepared.job, engine)
     broadcast = prepared.server.broadcast(prepared.server.init(prepared.weights))
     worker(broadcast, Block(1, {site: None}))

@@ -148,7 +148,7 @@ class _Site:
         self._enter_run, self._run_id = enter, ""
         self._connection, self._runner, self._model, self._client = connection, runner, model, client
         sizes = {cast(Split, split): data.size(client) for split, data in plan.prepared.job.splits.items()}
-        told = sizes if policy.show_metrics else {split: size for split, size in sizes.items() if split == "train"}
+        told = {split: size for split, size in sizes.items() if policy.show_metrics or split == "train"}
         self._join_request = JoinRequest(terms=plan.terms, sizes=told, versions=library_versions())
         self._unsent: tuple[SiteTask, Message] | None = None
 

@@ -17,21 +17,18 @@ Results: TypeAlias = Mapping[str, Mapping[str, Any]]
 
 def trained_alone(plan: PreparedPlan, rounds: int) -> dict[str, Any]:
     """Trains the plan's model on this site's data for as many rounds, and returns its held-out metrics."""
-    experiment = plan.file.experiment.replace(privacy=None).local_only()
-    held = {
-        name: data.held
-        for name in ("data", "validation", "test")
-        if isinstance(data := getattr(experiment, name), Sites)
-    }
-    evaluation = experiment.evaluation.replace(every=rounds, at=(), examples=None, per_client=False)
     options = {name: getattr(plan.options, name) for name in ("engine", "block", "resources")}
-    logger.info("Training alone for %d rounds, to compare. Nothing of this is sent.", rounds)
     try:
+        experiment = plan.file.experiment.replace(privacy=None).local_only()
+        splits = {name: getattr(experiment, name) for name in ("data", "validation", "test")}
+        held = {name: data.held for name, data in splits.items() if isinstance(data, Sites)}
+        evaluation = experiment.evaluation.replace(every=rounds, at=(), examples=None, per_client=False)
+        logger.info("Training alone for %d rounds, to compare. Nothing of this is sent.", rounds)
         return evaluation_metrics(
             experiment.replace(**held, evaluation=evaluation).run(rounds, progress=False, **options).metrics
         )
     except CoveyError as error:
-        logger.warning("Training alone failed, so there is nothing to compare with. %s", error)
+        logger.warning("There is no model trained alone to compare with. %s", error)
         return {}
 
 

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from html import escape
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
@@ -85,7 +84,7 @@ def _differences(summaries: Summaries, columns: Mapping[str, Column]) -> Iterato
             value = max(shares, key=lambda value: shares[value] - rest_shares.get(value, 0))
             yield (
                 site,
-                f"is {value} in {shares[value]:.0%} of the rows shown, and elsewhere in {rest_shares.get(value, 0):.0%}",
+                f"is {value} in {shares[value]:.0%} of rows, and elsewhere in {rest_shares.get(value, 0):.0%}",
             )
 
 
@@ -131,7 +130,7 @@ def as_page(summaries: Summaries, label: str, title: str, absent: list[str]) -> 
         "moments": ("Means and deviations", by_site(_mean_and_deviation, numbers)),
         "figures": (
             "Distributions",
-            f'<p class="note">{escape("What a site holds back is not drawn, so its shares may add up to less than 1.")}</p>'
+            '<p class="note">What a site holds back is not drawn, so its shares may add up to less than 1.</p>'
             f'<div class="figures">{"".join(html_picture(figure_of([panel]), panel.name) for panel in panels)}</div>',
         ),
     }

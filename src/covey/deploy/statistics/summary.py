@@ -43,7 +43,7 @@ class Column(JsonMessage):
     moments: list[tuple[_Number, Annotated[NonNegative, Field(lt=1e100)]]] | None = None
     """The mean and the deviation, of an image for each channel."""
     width: Positive | None = None
-    bins: list[tuple[Annotated[int, Field(gt=-(2**62), lt=2**62)], _Count]] = []
+    bins: list[tuple[Annotated[int, Field(gt=-(2**62), lt=2**62)], _Count]] = Field(default_factory=list)
     """A histogram. The bin i counts the values from i * width on."""
     values: list[tuple[str | _Number, _Count | None]] | None = None
     """A category's values. One with no count has enough rows to be named, and its count would give away another's."""
@@ -51,11 +51,11 @@ class Column(JsonMessage):
 
 class Summary(JsonMessage):
     terms: dict[str, Any]
-    versions: Versions = {}
+    versions: Versions = Field(default_factory=dict)
     min_count: _Count
     rows: Annotated[_Count, Field(gt=0)]
-    held_out: dict[str, _Count | None] = {}
-    columns: dict[str, Column] = {}
+    held_out: dict[str, _Count | None] = Field(default_factory=dict)
+    columns: dict[str, Column] = Field(default_factory=dict)
     label: Column | None = None
     input_shape: _Shape | None = None
     """Of data that has no columns to encode."""
@@ -96,7 +96,9 @@ def summarize(plan: Plan, site: ClientId, data: Any, min_count: int) -> Summary:
                 label = None
             if label and source.label_above is not None:
                 train = train.select([label]).map(lambda batch: {label: _above(batch[label], source.label_above)})
-            target = label and _label(train.select([label]), label, names, min_count, is_amount=source.regression)
+            target = (
+                _label(train.select([label]), label, names, min_count, is_amount=source.regression) if label else None
+            )
     sizes = {split: part.size(site) for split, part in splits.items()}
     return Summary(
         terms=terms_of(plan),
@@ -156,7 +158,10 @@ def _category(data: FederatedData, name: str, min_count: int, names: list[str] |
 
 def _numbers(data: FederatedData, name: str, min_count: int) -> Column:
     first = next(data.pooled(1, shuffle=False))[name]
-    form = {"shape": tuple(first.shape[1:]), "dtype": "uint8" if first.dtype is torch.uint8 else "float64"}
+    form: dict[str, Any] = {
+        "shape": tuple(first.shape[1:]),
+        "dtype": "uint8" if first.dtype is torch.uint8 else "float64",
+    }
     moments = list(zip(*statistics_of(data, [name], [], keeps_zero=True)[0][name], strict=True))
     width = _round_width(moments[0][1] / 2 or abs(moments[0][0]) / 100 or 1) if first.ndim == 1 else None
     counts, distinct = Counter[Any](), Counter[float]()
