@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -113,10 +114,24 @@ def speed(options: Namespace) -> Figures:
         yield {"megabytes": megabytes, **{f"{name}_ms": round(1000 * own, 1) for name, own in found.items()}, **ratios}
 
 
+def _bare_import_mb(module: str) -> int:
+    code = f"import covey.cli, {module}; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    return round(int(subprocess.check_output([sys.executable, "-c", code])) * 1024 / 1e6)
+
+
 def memory(options: Namespace) -> Figures:
-    for sites in (4, 16):
-        with running(idle_plan(100, sites, 3)) as local:
-            yield {"sites": sites, "aggregator_peak_mb": _peak_mb(local)[0]}
+    """Peaks above the bare import, in models of 100 MB, with a checkpoint in every round. The dense model trains."""
+    bare = [_bare_import_mb(f"covey.deploy.{module}") for module in ("aggregator.serving", "site.joining")]
+    dense = {
+        "data": {"source": f"{WORKLOADS}:random_rows"},
+        "model": {"kind": "mlp", "hidden": [4960, 4960], "input_shape": [1, 8, 8], "outputs": 10},
+        "client": {"kind": "local-sgd", "lr": 0.01},
+    }
+    for name, sites, tables in (("idle", 4, {}), ("idle", 16, {}), ("dense", 4, dense)):
+        with running(idle_plan(100, sites, 3) | tables, serving=["--checkpoint-seconds=0"]) as local:
+            peaks = _peak_mb(local)
+        models = [round((peak - least) / 100, 2) for peak, least in zip(peaks, bare, strict=True)]
+        yield {"model": name, "sites": sites, "aggregator_and_site_peak_mb": peaks, "bare_mb": bare, "models": models}
 
 
 def large(options: Namespace) -> Figures:

@@ -49,7 +49,9 @@ def certified(folder: Path, sites: Sequence[int]) -> None:
 
 
 @contextmanager
-def running(plan: Mapping[str, Any], *flags: str, variables: Mapping[str, str] | None = None) -> Iterator[Local]:
+def running(
+    plan: Mapping[str, Any], *flags: str, variables: Mapping[str, str] | None = None, serving: Sequence[str] = ()
+) -> Iterator[Local]:
     with TemporaryDirectory(prefix="covey-benchmark-") as scratch, (Path(scratch) / "log").open("w") as log:
         folder, sites, processes = Path(scratch), plan["federation"]["sites"], []
         (folder / "plan.toml").write_text(tomli_w.dumps(plan))
@@ -58,7 +60,7 @@ def running(plan: Mapping[str, Any], *flags: str, variables: Mapping[str, str] |
             port = free.getsockname()[1]
         path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
         environment = {**os.environ, **(variables or {}), "PYTHONPATH": path}
-        commands = [["serve", "plan.toml", "--out=run", "--host=127.0.0.1", f"--port={port}"]]
+        commands = [["serve", "plan.toml", "--out=run", "--host=127.0.0.1", f"--port={port}", *serving]]
         commands += [["join", f"127.0.0.1:{port}", f"--identity={site}", f"--out=site-{site}"] for site in sites]
         try:
             for command in commands:

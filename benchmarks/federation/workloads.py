@@ -24,3 +24,7 @@ def one_example() -> tuple[torch.Tensor, torch.Tensor]:
 def small_cnn() -> nn.Module:
     layers = [nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
+
+
+def random_rows() -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    return {split: (torch.randn(64, 1, 8, 8), torch.randint(10, [64])) for split in ("train", "test")}

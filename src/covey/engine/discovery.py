@@ -67,15 +67,18 @@ def warn_of_missing_gradients(job: Job, engine: Sequential, weights: Weights, ta
     if not job.rule.uses_loss or getattr(job.rule, "penalty", None):
         return
     replica.reset(weights)
+    idle = [slot for slot in layout.stepped if slot.requires_grad]
     try:
         with replica.generators.following(task.key):
             for inputs, targets in task.batches():
                 objective.loss(objective.forward(replica.module, inputs), targets).value.backward()
+                idle = [slot for slot in idle if replica.tensors[slot].grad is None]
+                replica.module.zero_grad()
     except Exception:  # it shows in round 1, with its client
         return
-    if idle := [slot.name for slot in layout.stepped if slot.requires_grad and replica.tensors[slot].grad is None]:
+    if idle:
         logger.warning(
             "The trained %s got no gradient from a few batches. If that is meant, list it under frozen=. Otherwise "
             "look for a detach or no_grad, or a reentrant checkpoint whose inputs need no gradient.",
-            listed("tensor", idle),
+            listed("tensor", [slot.name for slot in idle]),
         )

@@ -109,11 +109,12 @@ class Replica:
     def flatten(self, role: Role, tensors: Iterable[Tensor | None]) -> Tensor:
         return self.layout.flatten(role, tensors, self.device)
 
-    def joined(self, tensors: Iterable[Tensor | None]) -> Tensor:
-        """Joins a tensor for each of `parameters` into one vector, for a trial to compare. None stands for zeros."""
-        pairs = zip(tensors, self.parameters, strict=True)
+    def joined(self, tensors: Iterable[Tensor | None], start: int = 0) -> Tensor:
+        """Joins a tensor for each of `parameters`, from `start` on, for a trial to compare. None stands for zeros."""
+        pairs, dtype = [*zip(tensors, self.parameters, strict=True)][start:], self.layout.dtype(Role.TRAINED)
         dense = (torch.zeros_like(parameter) if tensor is None else tensor.to_dense() for tensor, parameter in pairs)
-        return torch.cat([as_real(tensor.detach()).flatten().to(self.layout.dtype(Role.TRAINED)) for tensor in dense])
+        flat = (as_real(tensor.detach()).flatten().to(dtype) for tensor in dense)
+        return torch.cat([torch.empty(0, dtype=dtype, device=self.device), *flat])
 
     def copy_of(self, slots: Iterable[Slot]) -> State:
         tensors = {slot.name: self.current(slot) for slot in slots}

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from covey.core import ClientRule, Weights
+from covey.core.layout import as_real
 from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
 from covey.engine.deferred import Deferred
@@ -19,6 +21,7 @@ from covey.engine.pooled import can_defer, defer_convolution
 from covey.engine.replica import Replica
 from covey.engine.sequential import Sequential
 from covey.engine.tables import large_tables
+from covey.engine.trial import sketched
 
 
 @dataclass(frozen=True)
@@ -117,5 +120,6 @@ class _Trials:
                 )
             objective.loss(objective.forward(replica.module, inputs), targets).value.backward()
         spared = {layer for layer, y in outputs.items() if isinstance(y, Deferred) and not y.origin.is_computed}
-        gradients = replica.joined(parameter.grad for parameter in replica.parameters)
+        dense = (torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in replica.parameters)
+        gradients = torch.cat([sketched(as_real(gradient).flatten()).float() for gradient in dense])
         return gradients, tuple(name for name in savings.deferred if layers[name] in spared)

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from covey.core import DELTA, ClientId, Schedule, Weights
+from covey.core import DELTA, ClientId, Role, Schedule, Weights
 from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
 from covey.core.tree import cloned, leaves, map_leaves
@@ -26,6 +26,8 @@ from covey.errors import ClientError, DataError
 Result = TypeVar("Result")
 
 _BATCH_SIZE, _LARGE_MODELS_BATCH_SIZE = 8, 2
+_SKETCH_LENGTH = 1_000_003
+"""A prime, so that no layer's rows fall on one another."""
 
 
 def probe_pair(job: Job, objective: Objective) -> list[ClientTask]:
@@ -101,12 +103,22 @@ def trained_change(engine: Sequential, task: ClientTask, weights: Weights) -> Te
     """Trains a client from the shared model. Returns how far each parameter moved, or NaN if it would be rejected."""
     replica = engine.replica
     replica.reset(weights)
-    before = replica.joined(replica.parameters)
+    first = 0 if engine.is_personal else len(replica.layout[Role.TRAINED])  # of the parameters that are not sent
+    before = replica.joined(replica.parameters, first)
     if fault(update := engine.train(task, weights)[0]):
-        return torch.full_like(before, math.nan)
-    change = before - replica.joined(replica.parameters)
-    sent = update.tensors.get(DELTA, change[:0])  # a rule may send a gradient, and take no step
-    return torch.cat([sent, change[len(sent) :]])
+        return torch.full([sum(slot.size for slot in replica.layout.stepped)], math.nan, dtype=before.dtype)
+    kept = before - replica.joined(replica.parameters, first)
+    sent = update.tensors.get(DELTA, kept[:0])  # a rule may send a gradient, and take no step
+    return torch.cat([sent, kept]) if len(kept) else sent
+
+
+def sketched(vector: Tensor) -> Tensor:
+    """Adds up a long vector's pieces with alternating signs. That keeps a difference between two, and little memory."""
+    first, *others = vector.split(_SKETCH_LENGTH)
+    sketch: Tensor = first.clone()
+    for index, piece in enumerate(others):
+        sketch[: len(piece)].add_(piece, alpha=1 if index % 2 else -1)
+    return sketch
 
 
 def with_channels_last(job: Job, plain: Sequential, weights: Weights, task: ClientTask) -> Sequential | None:
@@ -122,7 +134,7 @@ def with_channels_last(job: Job, plain: Sequential, weights: Weights, task: Clie
     def results(engine: Sequential) -> list[Tensor]:
         task.key.fold("globals").seed_globals()
         before = torch.get_rng_state()
-        delta = trained_change(engine, task, weights)
+        delta = sketched(trained_change(engine, task, weights))
         is_comparable = torch.get_rng_state().equal(before)  # dropout's masks follow the layout
         if job.privacy and not is_comparable:
             raise ValueError("one client's data would decide the layout, and so every other client's masks")

@@ -63,7 +63,7 @@ def _try_site(party: PreparedPlan, engine: EnginePlan, name: str, policy: Policy
     check_rows(party, site)
     PrivacyLimit(policy, prepared, party.file.rounds)
     if len(prepared.job.splits) > 1:
-        trained_alone(party, 1)
+        trained_alone(party, site, 1)
     worker = Worker(prepared.job, engine)
     broadcast = prepared.server.broadcast(prepared.server.init(prepared.weights))
     worker(broadcast, Block(1, {site: None}))

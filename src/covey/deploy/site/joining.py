@@ -1,6 +1,7 @@
 """A site's main loop, which joins a run and answers its tasks, and the status query."""
 
 import functools
+import gc
 import json
 import logging
 from collections.abc import Callable, Iterable
@@ -80,7 +81,9 @@ def join(
         prepared, client = site_plan.prepared, site_plan.sites[credentials.party.name]
         check_rows(site_plan, client)
         folder.check([ADAPTER] * prepared.job.model_spec.saving.has_adapter)
+        gc.collect()  # the modules that were tried may refer to themselves
         engine, resources = prepared.plan(site_plan.options)
+        gc.collect()
         for warning in resources.warnings:
             logger.warning("%s", warning)
         enter = functools.partial(
@@ -97,12 +100,13 @@ def join(
             assert model.broadcast
             results = runner.own_metrics(last, model.broadcast)
             del model, worker, runner
-        connection.close()
-        if results:
-            folder.write_results(rows_of(results))
-            results |= {"alone": alone} if baseline and (alone := trained_alone(site_plan, last.round)) else {}
-            folder.write_results(rows_of(results))
-            logger.info("On this site's held-out data:\n%s", table_of(results))
+            gc.collect()
+            connection.close()
+            if results:
+                folder.write_results(rows_of(results))
+                if baseline and (alone := trained_alone(site_plan, client, last.round, resources.devices[0])):
+                    folder.write_results(rows_of(results := results | {"alone": alone}))
+                logger.info("On this site's held-out data:\n%s", table_of(results))
     return folder.model
 
 

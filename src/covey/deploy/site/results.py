@@ -2,12 +2,22 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
-from covey.data.sites import Sites
+import torch
+
+from covey.core import ClientId, Role, State, Weights
+from covey.core.randomness import forked_globals
+from covey.core.tree import to_device
 from covey.deploy.plan import PreparedPlan
+from covey.engine.device import computing_on
+from covey.engine.evaluation import EvaluationBlock, evaluate
+from covey.engine.replica import Replica
+from covey.engine.sequential import Sequential
+from covey.engine.sharding import summarize
 from covey.errors import CoveyError
-from covey.trainer.progress import evaluation_metrics
+from covey.experiment.preparation import prepare
 
 logger = logging.getLogger("covey")
 
@@ -15,18 +25,24 @@ Results: TypeAlias = Mapping[str, Mapping[str, Any]]
 """Each model's metrics."""
 
 
-def trained_alone(plan: PreparedPlan, rounds: int) -> dict[str, Any]:
-    """Trains the plan's model on this site's data for as many rounds, and returns its held-out metrics."""
-    options = {name: getattr(plan.options, name) for name in ("engine", "block", "resources")}
+def trained_alone(plan: PreparedPlan, site: ClientId, rounds: int, device: str = "cpu") -> dict[str, float]:
+    """Returns the held-out metrics that `local_only` gives this site, in no more memory than a round of the run."""
     try:
-        experiment = plan.file.experiment.replace(privacy=None).local_only()
-        splits = {name: getattr(experiment, name) for name in ("data", "validation", "test")}
-        held = {name: data.held for name, data in splits.items() if isinstance(data, Sites)}
-        evaluation = experiment.evaluation.replace(every=rounds, at=(), examples=None, per_client=False)
+        job = replace(plan.prepared.job, rule=plan.prepared.job.rule.alone(), attack=None)
         logger.info("Training alone for %d rounds, to compare. Nothing of this is sent.", rounds)
-        return evaluation_metrics(
-            experiment.replace(**held, evaluation=evaluation).run(rounds, progress=False, **options).metrics
-        )
+        weights = to_device(prepare(plan.file.experiment).weights, device)
+        with computing_on(place := torch.device(device)), forked_globals(), torch.enable_grad():
+            replica, objective, state = Replica(job.model_spec, place), job.objective(place), State()
+            for round in range(1, rounds + 1):
+                [task] = job.client_tasks({site: state}, round, objective)
+                state = Sequential(replica, objective, job.rule.in_round(round)).train(task, weights)[1]
+                weights = Weights(replica.read(Role.TRAINED), replica.read(Role.AVERAGED))
+            metrics: dict[str, float] = {}
+            for split in (split for split in job.splits if split != "train"):
+                spans, local = [(site, range(job.splits[split].size(site)))], {site: state.get("local", {})}
+                block = EvaluationBlock(split, plan.prepared.evaluation.batch_size, spans, True, local)
+                metrics |= summarize(split, [evaluate(job, replica, objective, weights, block)], job.metrics, None)
+            return metrics
     except CoveyError as error:
         logger.warning("There is no model trained alone to compare with. %s", error)
         return {}
