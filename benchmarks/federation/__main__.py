@@ -91,7 +91,7 @@ def steady(options: Namespace) -> Figures:
 
 def speed(options: Namespace) -> Figures:
     """The median round after the first, with three sites. Covey's runs from one round's end to the next one's."""
-    for megabytes, rounds, peer_rounds in ((1, 100, 8), (100, 8, 4)):
+    for megabytes, rounds in (*[(1, 100)] * 5, (100, 8)):  # short rounds vary much from one start to the next
         found = {}
         with running(idle_plan(megabytes, 3, rounds)) as local:
             local.wait()
@@ -102,6 +102,7 @@ def speed(options: Namespace) -> Figures:
             certified(Path(scratch), range(3))
             found["floor"] = median(floor.round_seconds(Path(scratch), megabytes * 10**6, 3, rounds)[1:])
             for api in options.flower:
+                peer_rounds = rounds if (api, megabytes) == ("legacy", 1) else 4
                 flags = [f"--megabytes={megabytes}", "--sites=3", f"--rounds={peer_rounds}", f"--api={api}"]
                 command = [options.peers, "-m", "benchmarks.federation.with_flower", *flags]
                 output = subprocess.check_output(
@@ -135,7 +136,7 @@ def memory(options: Namespace) -> Figures:
 
 
 def large(options: Namespace) -> Figures:
-    """The second model is one tensor of more than 2^31 bytes, and needs about 20 GB of memory."""
+    """The second model is one tensor of more than 2^31 bytes, and needs about 12 GB of memory."""
     for megabytes, sites in ((600, 2), (2150, 1)):
         with running(idle_plan(megabytes, sites, 2)) as local:
             peaks = _peak_mb(local)

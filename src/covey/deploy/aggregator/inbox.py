@@ -102,6 +102,9 @@ class Inbox:
 
     def keep(self, file: IO[bytes], task: str, site: str) -> None:
         Path(file.name).replace(self._path(task, site))
+
+    def sync(self) -> None:
+        """Makes the answers' names last, once for a round. If a power cut comes first, those sites are asked again."""
         with suppress(OSError):  # not every system can sync a folder
             sync(self._folder)
 

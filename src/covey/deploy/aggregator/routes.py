@@ -36,7 +36,7 @@ from covey.deploy.protocol import (
 logger = logging.getLogger("covey")
 
 _POLL_SECONDS = 30
-_WRITE_BYTES = 2**17
+_WRITE_BYTES = 2**18
 """The size of one write. TLS copies its input several times, so it should fit in a core's cache."""
 _SILENT_SECONDS = 120
 """A transfer in which no chunk passes for so long is given up. Its site may try again."""
@@ -181,12 +181,10 @@ class Routes:
                 await queue.settle(site, name, None)
                 return web.json_response({})
             with queue.inbox.receiving() as file:
-                checksum, squares = await self._receive(request, task, file)
-                self._transfers[site] = None  # it is whole, so nothing may cut it off now
-                await asyncio.to_thread(queue.inbox.flush, file, Receipt(queue.inbox.sizes[site]["train"], squares))
+                checksum = await self._receive(request, task, file)
                 self._access.refresh()
                 self._site(request)
-                await queue.settle(site, name, None, lambda: asyncio.to_thread(queue.inbox.keep, file, name, site))
+                await queue.settle(site, name, None, lambda: queue.inbox.keep(file, name, site))
         except (wire.MalformedMessage, Refusal) as error:
             if not isinstance(error, Refusal) or error.status in (411, 413, 422):  # a retry would fail again
                 await queue.settle(site, name, getattr(error, "code", "malformed"))
@@ -194,8 +192,8 @@ class Routes:
         queue.audit.note("accepted", site=site, task=name, bytes=request.content_length, checksum=checksum)
         return web.json_response({})
 
-    async def _receive(self, request: web.Request, task: SiteTask, file: IO[bytes]) -> tuple[str, dict[str, float]]:
-        """Checks the answer as it goes to disk, a chunk at a time. Returns its frames' checksum and squared norms."""
+    async def _receive(self, request: web.Request, task: SiteTask, file: IO[bytes]) -> str:
+        """Checks the answer as it goes to disk, a chunk at a time. Returns a checksum of its frames."""
         parser, frames = wire.Parser(lambda *opening: self._checks.check_head(task, *opening)), xxh3_64()
         left, squares = request.content_length or 0, defaultdict[str, float](float)
 
@@ -210,12 +208,17 @@ class Routes:
             if piece := parser.chunk(memoryview(content)):
                 squares[piece.name] += self._checks.square_of(piece, parser.forms[piece.name][1])
             file.writelines((frame, content))
+            if parser.is_done and not left:
+                self._queue.inbox.flush(file, Receipt(examples, dict(squares)))
 
+        examples = self._queue.inbox.sizes[site := self._site(request)]["train"]
         while not parser.is_done:
             frames.update(frame := await read(wire.FRAME.size))
             content = await read(parser.length(frame))
-            store(frame, content) if len(content) < 2**14 else await asyncio.to_thread(store, frame, content)
+            if not left:
+                self._transfers[site] = None  # it is whole, so nothing may cut it off now
+            store(frame, content) if left and len(content) < 2**14 else await asyncio.to_thread(store, frame, content)
             self._queue.wanted(self._site(request), task.name)
         if left:
             raise wire.MalformedMessage("it goes on after its tensors")
-        return frames.hexdigest(), dict(squares)
+        return frames.hexdigest()

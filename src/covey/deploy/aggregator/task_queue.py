@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import median
@@ -174,14 +174,12 @@ class TaskQueue:
             raise Refusal(409, "late", f"The aggregator no longer waits for {name[:40]}.")
         return phase.tasks[site]
 
-    async def settle(
-        self, site: str, name: str, refusal: str | None, keep: Callable[[], Awaitable[None]] | None = None
-    ) -> None:
+    async def settle(self, site: str, name: str, refusal: str | None, keep: Callable[[], None] | None = None) -> None:
         """Records the site's one answer. The round cannot close while `keep` stores it."""
         async with self._changed:
             task, phase = self.wanted(site, name), self._phase
             if keep:
-                await keep()
+                keep()
             phase.outcomes[site] = refusal
             if task.kind == "update":
                 self._record_time(site, phase)
@@ -254,6 +252,8 @@ class TaskQueue:
         self._changed.notify_all()
         if len(phase.accepted) < len(phase.tasks) or len(self.inbox.sizes) < len(self.sites):
             await asyncio.to_thread(self.inbox.close, phase.name, phase.outcomes)  # or else the answers tell all
+        else:
+            self.inbox.sync()  # nothing else can happen meanwhile, so it needs no thread
         if phase.name.endswith("update"):
             for site in missed:
                 self._round_times[site].missed += 1
