@@ -111,7 +111,7 @@ def test_a_request_gets_none_of_the_powers_that_it_asks_for(tmp_path):
 
 def test_the_manuals_steps_for_four_machines(covey_cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    steps, said = re.findall(r"\$ covey (pki .*)", (ROOT / "docs/federation.md").read_text()), []
+    steps, said = re.findall(r"\$ covey (pki .*)", (ROOT / "docs/study.md").read_text()), []
     for step in steps:
         for name, at in {"THE_AUTHORITYS": 0, "THE_SITES": 1}.items():
             step = step.replace(name, said[at]) if name in step else step
@@ -120,4 +120,4 @@ def test_the_manuals_steps_for_four_machines(covey_cli, tmp_path, monkeypatch):
         said += re.findall(r"fingerprint: (\S+)", output)
         for sent in (*tmp_path.glob("identity/*.csr"), *tmp_path.glob("authority/issued/*")):
             shutil.copy(sent, tmp_path)
-    assert Credentials("identity", "site").party.name == "north"
+    assert Credentials("identity", "site").party.name == "cleveland"

@@ -204,14 +204,16 @@ def test_a_site_of_a_private_federation_learns_only_its_own_part(federation):
 @pytest.mark.parametrize("sampled", ["a", "ab"])
 def test_what_a_site_is_told_of_its_round_does_not_depend_on_who_else_was_sampled(sampled):
     async def play(answers):
-        inbox = Mock(sizes={site: {"train": 1} for site in "ab"}, recall=lambda *_: ({}, False))
+        inbox = Mock(sizes={site: {"train": 1} for site in "ab"}, recall=lambda *_: ({}, False), left=set())
         settings = Federation(sites=("a", "b"), deadline=0.05, quorum=2)
-        queue = TaskQueue(["a", "b"], settings, inbox, Mock(), MagicMock(revoked=set()), is_sample_secret=True)
-        await queue.open({site: SiteTask(kind="update", round=1) for site in sampled})
+        options = {"is_sample_secret": True, "has_fixed_sizes": False}
+        queue = TaskQueue(["a", "b"], settings, inbox, Mock(), MagicMock(revoked=set()), **options)
+        asking = asyncio.create_task(queue.ask({site: SiteTask(kind="update", round=1) for site in sampled}))
+        await asyncio.sleep(0)
         if answers:
             await queue.settle("a", "1-update", None)
         else:
-            await asyncio.wait_for(queue.closed(), 10)
+            await asyncio.wait_for(asking, 10)
         with pytest.raises(Refusal) as refused:
             queue.wanted("a", "1-update")
         return refused.value.code, queue.site_status("a")["phase"]

@@ -44,6 +44,7 @@ TABLE = {
         "classes": ["no", "yes"],
         "label": "cured",
         "missing": "zero",
+        "moments": {"dose": [5, 9]},
         "test": 0.25,
     },
     "model": {"kind": "mlp", "hidden": [], "input_shape": [3], "outputs": 2},
@@ -78,6 +79,7 @@ def checked(trial, site, files, *overrides):
         (rows(40, sexes=["female", "male"]), r"row 2: The column 'sex' has .*'female'.*categories are \['f', 'm'\]"),
         ([*rows(400), "1,x,no"], r"row 402: The column 'sex' has 'x' \(1 rows\)"),
         ([*rows(400), "1,f,maybe"], "row 402: The label 'maybe' is not among"),
+        (rows(40, dose=lambda at: 1000 * at), "Most values of 'dose' are over 20 deviations"),
         (rows(40, dose=lambda at: ""), "'dose' is empty in all"),
         (rows(40, sexes=["", ""]), "'sex' is empty in all"),
     ],
@@ -214,6 +216,7 @@ def test_a_huge_update_is_rejected_and_named_and_the_run_goes_on(sites, federati
     trial = federation(federation={"sites": sites}, rounds=7, evaluation={"on": []})
     parties, link = [trial.serve(), *map(trial.join, sites[1:])], by_hand(trial, 0)
     while (task := SiteTask.parse(link.ask("GET", "/task"))).kind != "done":
+        assert task.rejected == task.round - 1
         head = {"weight": 1, "totals": {"loss": [1e12, 1]}}
         link.ask("PUT", f"/result/{task.name}", update(delta=torch.full([SIZE], 1e15 * (task.round < 7)), head=head))
     link.ask("PUT", f"/result/{task.name}", wire.Message({}, {}))

@@ -14,7 +14,7 @@ from support import run, wait_until
 import covey
 from covey.deploy.plan import Plan
 from covey.deploy.statistics.page import as_page, differences
-from covey.deploy.statistics.pooling import completed
+from covey.deploy.statistics.pooling import completed, spelt_alike
 from covey.deploy.statistics.summary import summarize
 
 DRAFT = {
@@ -89,7 +89,25 @@ def test_no_small_count_is_sent_or_follows_from_the_total(counts, tmp_path_facto
         assert not 0 < len(values) - sum(sent) < 5 or not dose.moments
     assert [value for value, _ in ward.values] == sorted((value for value in true if true[value] >= 5), key=str)
     assert all(count in (None, true[value]) for value, count in ward.values)
-    assert (dose.moments is None) == (len(true) <= 3 and min(true.values()) < 5)
+    if not 0 < counts[4] < 5:
+        assert (dose.moments is None) == (len(true) <= 3 and min(true.values()) < 5)
+
+
+def test_a_mean_does_not_give_away_a_few_gaps_and_a_held_back_count_is_no_difference(federation):
+    north, south = table(110, 0)[7:], table(100, 1)[10:].rename(columns={"age": "AGE"})
+    north.loc[20, "sex"] = "x"
+    plan, summaries = summaries_of(federation(**DRAFT), north=north, south=south)
+    [(mean, _)] = summaries["north"].columns["age"].moments
+    [rows] = [count for count in range(85, 104) if abs(mean * count - round(mean * count)) < 1e-9]
+    assert 103 - rows >= 3 + 5
+    assert not differences(summaries := spelt_alike(summaries), "cured")
+    assert completed(plan, summaries)["data.features"] == ["age", "sex"]
+
+
+def test_a_feature_in_two_units_gives_no_plan(federation):
+    plan, summaries = summaries_of(federation(**DRAFT), north=table(50, 0), south=table(50, 1, mean=600))
+    with pytest.raises(covey.DataError, match="Write it in one unit"):
+        completed(plan, summaries)
 
 
 def test_disagreements_are_found_and_names_stay_text(federation):
@@ -100,7 +118,7 @@ def test_disagreements_are_found_and_names_stay_text(federation):
     assert found >= {
         ("sex", "south", "shares no va"),
         ("weight", "south", "is empty, so"),
-        ("extra", "south", "has no such "),
+        ("extra", "south", "is absent, s"),
     }
     assert not {"age", "cured"} & {column for column, *_ in found}
     assert completed(plan, summaries)["data.features"] == ["age", "sex", "weight"]

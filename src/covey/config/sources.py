@@ -117,6 +117,16 @@ class Data(Reading, data.Supervised):
             splits = moved._splits(folder, seed)
         else:
             splits = self._named(site_data)
+        columns = getattr(splits["train"], "columns", None)
+        if (
+            getattr(splits["train"], "format", "") == "image folders"
+            and self.label not in (columns or ())
+            and not self.map
+        ):
+            raise DataError(
+                f"{site_data} is read as <client>/<image>, so its pictures have no class. If its folders are classes, "
+                "move them into one more folder, as <any name>/<class>/<image>."
+            )
         splits = {name: as_site(data, site) if _has_clients(data) else data for name, data in splits.items()}
         whole, splits = as_site(splits["train"], site), {**splits}
         numbers = (np.arange(whole.size(site)),) * 2

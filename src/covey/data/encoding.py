@@ -24,6 +24,9 @@ from covey.errors import DataError
 if TYPE_CHECKING:
     from covey.data.supervised import Supervised
 
+FAR = 20
+"""A number so many deviations from the training mean is likely in another unit."""
+
 
 def may_be_number(cell: Any) -> bool:
     return is_numeral(cell) or folded(cell) in MISSING_WORDS or folded(cell) in ("-", ".", "none")

@@ -78,7 +78,8 @@ class Plan:
     def site_id(self, name: str) -> ClientId:
         if name not in self.sites:
             raise SettingsError(
-                f"{self.path} has no site {name!r}, which is the certificate's name. {suggest(name, self.sites)}"
+                f"{self.path} has no site {name!r}, which is the certificate's name. {suggest(name, self.sites)} "
+                "A site that was added later needs the plan that lists it."
             )
         return self.sites[name]
 

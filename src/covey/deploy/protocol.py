@@ -87,6 +87,8 @@ class SiteTask(JsonMessage):
     """The examples to evaluate on, or None for all."""
     personalized: bool = False
     fine_tunes: bool = False
+    rejected: Natural = 0
+    """An earlier round in which the site's update was far outside the others' scale, which it has yet to be told."""
 
     @property
     def name(self) -> str:

@@ -47,6 +47,7 @@ class SiteExecutor(Executor):
         # A robust rule judges for itself. Under privacy updates are clipped, and none may depend on another.
         self._screens = bool(promised(aggregator, "linear")) and not job.privacy
         self._streams = type(aggregator) is Mean and job.merge and type(job.channel) is Channel
+        self._rejected: dict[str, int] = {}
         self._usual_forms: str | None = None
 
     def attach(self, listener: Listener, queue: TaskQueue, routes: Routes, safe_round: Callable[[], int]) -> None:
@@ -105,12 +106,14 @@ class SiteExecutor(Executor):
             for block in blocks
             for client, state in block.clients.items()
         }
+        for site in tasks.keys() & self._rejected.keys():
+            tasks[site] = tasks[site].model_copy(update={"rejected": self._rejected.pop(site)})
         answers, missed_quorum = self._answers(tasks)
         stored = {site: answer for site, answer in answers.items() if isinstance(answer, StoredAnswer)}
         sizes = {site: answer.receipt.examples or inbox.sizes[site]["train"] for site, answer in stored.items()}
         model_norm = functools.cache(lambda: math.hypot(*map(norm, broadcast.weights)))
         for site in outlying_updates(stored, self._factor, model_norm) if self._screens else ():
-            answers[site] = OUTLIER
+            answers[site], self._rejected[site] = OUTLIER, round
             self._queue.audit.note("rejected", site=site, task=tasks[site].name, reason=OUTLIER)
             del stored[site]
         spoilt = self._without_metrics(outlying_metrics(stored, sizes, self._factor), round, "training")

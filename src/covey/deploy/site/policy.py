@@ -30,8 +30,10 @@ class Policy(Record):
         """Without a path it reads `policy.toml` in the working folder, if there is one."""
         if isinstance(given, Policy):
             return given
-        if not (path := Path(given or USUAL_FILE).expanduser()).exists() and given is None:
-            return cls()
+        if not (path := Path(given or USUAL_FILE).expanduser()).exists():
+            if given is None:
+                return cls()
+            raise SettingsError(f"There is no policy file {path}. Check the path.")
         with located(str(path)):
             policy = cls(**read_table(path))
             if "max_delta" in policy.model_fields_set and not policy.max_epsilon:

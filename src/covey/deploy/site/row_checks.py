@@ -9,7 +9,7 @@ from covey.core import ClientId, Key
 from covey.core.randomness import forked_globals
 from covey.data import FederatedData
 from covey.data.classes import Vocabulary
-from covey.data.encoding import Encoded
+from covey.data.encoding import FAR, Encoded
 from covey.data.layers import is_public, layers
 from covey.data.locating import listed, place_of
 from covey.data.numbering import Renumbered, source_classes
@@ -49,7 +49,11 @@ def _check_columns(data: Encoded, *, is_training: bool) -> None:
     assert isinstance(fitted.categories, dict)
     known = {name: Vocabulary(values) for name, values in fitted.categories.items()}
     unknown, empty = {name: Counter[Any]() for name in known}, set(fitted.features or ())
+    far = Counter[str]()
     for batch in source.pooled(256, shuffle=False):
+        for name, (means, deviations) in fitted.moments.items():
+            if isinstance(column := batch[name], torch.Tensor) and column.ndim == 1:
+                far[name] += int(((column.double() - means[0]).abs() > FAR * deviations[0]).sum())
         for name, vocabulary in known.items():
             unknown[name].update(cell for cell in listed(batch[name]) if cell is not None and vocabulary[cell] < 0)
         empty = {name for name in empty if _is_empty(batch[name])}
@@ -61,6 +65,12 @@ def _check_columns(data: Encoded, *, is_training: bool) -> None:
                 f"categories are {list(fitted.categories[name])[:20]}. Write them as the plan does, or agree on a plan "
                 "with them. To treat them as gaps, add them to this site's missing_values."
             )
+    if name := next((name for name, count in far.items() if 2 * count > source.sizes.sum()), ""):
+        (mean, *_), (deviation, *_) = fitted.moments[name]
+        raise DataError(
+            f"Most values of {name!r} are over {FAR} deviations from the plan's mean, {mean:.4g} ± {deviation:.3g}. "
+            "Write them in the plan's unit, or agree on other moments."
+        )
     if empty and is_training:
         raise DataError(
             f"The feature {min(empty)!r} is empty in all of this site's training rows. Fill it in, or agree on a plan "

@@ -72,6 +72,11 @@ class TaskRunner:
 
     def _train(self, task: SiteTask, broadcast: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
         self._limit.require(task.round)
+        if task.rejected:
+            logger.warning(
+                "Round %d: the update was rejected as far larger than the others'. Check the data's units.",
+                task.rejected,
+            )
         result: BlockResult = self._worker(broadcast, Block(task.round, {self._site: self._state(task.counted)}))
         [update], state = result.updates, result.states.get(self._site)
         if update.error:

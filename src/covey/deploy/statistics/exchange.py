@@ -24,7 +24,7 @@ from covey.deploy.site.connection import Connection, protocol_errors
 from covey.deploy.site.policy import Policy
 from covey.deploy.site.row_checks import check_rows
 from covey.deploy.statistics import page
-from covey.deploy.statistics.pooling import FILLED, completed
+from covey.deploy.statistics.pooling import FILLED, completed, spelt_alike
 from covey.deploy.statistics.summary import Summary, summarize, terms_of
 from covey.deploy.wire import MalformedMessage
 from covey.errors import CoveyError, DataError, SettingsError, listed, printable
@@ -68,7 +68,7 @@ def gather_stats(
             logger.info(
                 "Listening on port %d for the statistics of %s.", socket.getsockname()[1], ", ".join(plan.sites)
             )
-            summaries = listener.wait(desk.gathered())
+            summaries = spelt_alike(listener.wait(desk.gathered()))
             try:
                 settings = _concluded(plan, summaries, target)
             except CoveyError as error:

@@ -62,7 +62,7 @@ def differences(summaries: Summaries, label: str) -> list[tuple[str, str, str]]:
 
 
 def _differences(summaries: Summaries, columns: Mapping[str, Column]) -> Iterator[tuple[str, str]]:
-    yield from ((site, "has no such column, so the plan leaves it out") for site in summaries if site not in columns)
+    yield from ((site, "is absent, so the plan leaves it out") for site in summaries if site not in columns)
     if pair := strangers(columns):
         yield pair[1], f"shares no value with {pair[0]}: {pooled_values([columns[pair[1]]])[:8]}"
     missing = {site: (column.missing or 0) / summaries[site].rows for site, column in columns.items()}
@@ -78,21 +78,22 @@ def _differences(summaries: Summaries, columns: Mapping[str, Column]) -> Iterato
                 yield site, f"is always {mean:g}, and elsewhere {other_mean:.4g} ± {other_deviation:.3g}"
             elif abs(mean - other_mean) > _SHIFT * other_deviation:
                 yield site, f"has the mean {mean:.4g}, and elsewhere {other_mean:.4g} ± {other_deviation:.3g}"
-        shares, rest_shares = _shares([column]), _shares(list(others.values()))
-        gaps = {value: abs(shares.get(value, 0) - rest_shares.get(value, 0)) for value in shares | rest_shares}
-        if shares and rest_shares and sum(gaps.values()) / 2 > _OTHER_SHARES:
-            value = max(shares, key=lambda value: shares[value] - rest_shares.get(value, 0))
-            yield (
-                site,
-                f"is {value} in {shares[value]:.0%} of rows, and elsewhere in {rest_shares.get(value, 0):.0%}",
-            )
+        if column.values is None and not column.moments and missing[site] < 1:
+            yield site, "has its mean held back, so the plan's is that of the other sites"
+        for value, count in column.values or ():
+            share, elsewhere = (count or 0) / summaries[site].rows, _share(summaries, others, value)
+            if elsewhere is not None and share > elsewhere + _OTHER_SHARES:
+                yield site, f"is {printable(value)} in {share:.0%} of rows, and elsewhere in {elsewhere:.0%}"
 
 
-def _shares(columns: list[Column]) -> dict[str, float]:
-    counts: dict[str, int] = {}
-    for value, count in (pair for column in columns for pair in column.values or () if pair[1]):
-        counts[folded(value)] = counts.get(folded(value), 0) + (count or 0)
-    return {value: count / sum(counts.values()) for value, count in counts.items()}
+def _share(summaries: Summaries, columns: Mapping[str, Column], value: Any) -> float | None:
+    """Returns the value's share at the sites that do not hold its count back. One that does not name it has few."""
+    counts = {
+        site: {folded(each): count for each, count in column.values or ()}.get(folded(value), 0)
+        for site, column in columns.items()
+    }
+    known = {site: count for site, count in counts.items() if count is not None}
+    return sum(known.values()) / sum(summaries[site].rows for site in known) if known else None
 
 
 def as_page(summaries: Summaries, label: str, title: str, absent: list[str]) -> bytes:
@@ -141,7 +142,7 @@ def as_page(summaries: Summaries, label: str, title: str, absent: list[str]) -> 
 
 
 def _missing_share(column: Column, summary: Summary) -> str:
-    return _HELD_BACK if column.missing is None else f"{column.missing / summary.rows:.0%}"
+    return "" if column.shape else _HELD_BACK if column.missing is None else f"{column.missing / summary.rows:.0%}"
 
 
 def _mean_and_deviation(column: Column, summary: Summary) -> str:

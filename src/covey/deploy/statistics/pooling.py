@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from covey.config.kinds import PARTS
-from covey.data.encoding import Encoder
-from covey.data.spelling import folded, usual_first
+from covey.data.encoding import FAR, Encoder
+from covey.data.spelling import folded, matching_names, usual_first
 from covey.deploy.plan import Plan
 from covey.deploy.statistics.summary import Column, Summary
 from covey.errors import DataError
@@ -23,6 +23,17 @@ FILLED = {
     *("task.classes", "model.input_shape", "model.outputs", "federation.statistics"),
 }
 """All the settings that come from statistics. A site takes no other from the aggregator."""
+
+
+def spelt_alike(summaries: Summaries) -> Summaries:
+    """Gives each column the first site's spelling of its name, by which the others' files are read too."""
+    names, renamed = dict[str, None](), {}
+    for site, summary in summaries.items():
+        usual = {written: name for name, written in matching_names(names, summary.columns).items()}
+        columns = {usual.get(name, name): column for name, column in summary.columns.items()}
+        names |= dict.fromkeys(columns)
+        renamed[site] = summary.model_copy(update={"columns": columns})
+    return renamed
 
 
 def column_at_each(summaries: Summaries, name: str | None) -> dict[str, Column]:
@@ -115,11 +126,25 @@ def _encoding(plan: Plan, summaries: Summaries) -> tuple[dict[str, Any], tuple[i
                 raise DataError(
                     f"All sites hold back the mean of {name!r}. State its moments, or leave the column out."
                 )
+            if name not in stated.moments:
+                _require_one_unit(name, summaries, columns)
             means, deviations = list(pair[0]), [deviation or 1.0 for deviation in pair[1]]
             moments[name] = [means, deviations] if means[1:] else [means[0], deviations[0]]
     encoding = {"features": features, "categories": categories, "moments": moments}
     fitted = stated.replace(**encoding)
     return encoding, tuple(Encoder(fitted, fitted, []).inputs(row).shape[1:])
+
+
+def _require_one_unit(name: str, summaries: Summaries, columns: Mapping[str, Column]) -> None:
+    for site, column in columns.items():
+        others = pooled_moments(summaries, {other: each for other, each in columns.items() if other != site})
+        if column.moments and others and not column.shape:
+            (mean, _), ([other_mean], [deviation]) = column.moments[0], others
+            if deviation and abs(mean - other_mean) > FAR * deviation:
+                raise DataError(
+                    f"The mean of {name!r} is {mean:.4g} at {site!r}, and {other_mean:.4g} ± {deviation:.3g} elsewhere. "
+                    "Write it in one unit, or if that is so, state its moments."
+                )
 
 
 def _require_alike(what: str, forms: Mapping[str, Any]) -> None:

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from covey.config.build import with_paths_from
 from covey.config.kinds import PARTS
@@ -18,6 +19,7 @@ from covey.core.randomness import forked_globals
 from covey.data import FederatedData
 from covey.data.arguments import known_column
 from covey.data.classes import MOST_CATEGORIES
+from covey.data.encoding import not_finite
 from covey.data.locating import cells, locating
 from covey.data.numbering import source_classes
 from covey.data.spelling import folded, usual_first
@@ -125,9 +127,10 @@ def _label(data: FederatedData, name: str, names: list[str], min_count: int, *, 
 
 
 def _shown(counts: Counter[Any], min_count: int) -> dict[Any, int]:
-    """Leaves out the small counts, and then the next smallest until the total does not give their sum away."""
+    """Leaves out the small counts, and then the next smallest until the total leaves their sum open."""
     shown = {key: count for key, count in counts.most_common() if count >= min_count}
-    while shown and 0 < counts.total() - sum(shown.values()) < min_count:
+    common = len(shown)  # each of which is known to have `min_count` or more
+    while shown and 0 < counts.total() - sum(shown.values()) < min_count * (1 + common - len(shown)):
         shown.popitem()
     return shown
 
@@ -158,29 +161,29 @@ def _category(data: FederatedData, name: str, min_count: int, names: list[str] |
 
 def _numbers(data: FederatedData, name: str, min_count: int) -> Column:
     first = next(data.pooled(1, shuffle=False))[name]
-    form: dict[str, Any] = {
-        "shape": tuple(first.shape[1:]),
-        "dtype": "uint8" if first.dtype is torch.uint8 else "float64",
-    }
-    moments = list(zip(*statistics_of(data, [name], [], keeps_zero=True)[0][name], strict=True))
-    width = _round_width(moments[0][1] / 2 or abs(moments[0][0]) / 100 or 1) if first.ndim == 1 else None
-    counts, distinct = Counter[Any](), Counter[float]()
-    for values in _arrays(data, name):
-        present = values[~np.isnan(values).any(1)]
-        counts[_MISSING] += len(values) - len(present)
-        counts.update(np.floor(present[:, 0] / width + 1e-9).astype(np.int64).tolist() if width else [0] * len(present))
-        if width and len(distinct) <= _SOLVABLE:
-            distinct.update(present[:, 0].tolist())
-    shown, rows = _shown(counts, min_count), counts.total() - counts[_MISSING]
-    is_solvable = 0 < len(distinct) <= _SOLVABLE and min(distinct.values()) < min_count
-    missing = _missing(counts, shown)
-    if rows < min_count or is_solvable:  # the width tells of the deviation, so the histogram goes too
-        return Column(**form, missing=missing)
-    return Column(**form, missing=missing, moments=moments, width=width, bins=sorted(shown.items()) if width else [])
-
-
-def _arrays(data: FederatedData, name: str) -> Iterator[np.ndarray]:
-    return (batch[name].double().reshape(len(batch[name]), -1).numpy() for batch in data.pooled(256, shuffle=False))
+    if first.ndim > 1:
+        dtype = "uint8" if first.dtype is torch.uint8 else "float64"
+        moments = zip(*statistics_of(data, [name], [], keeps_zero=True)[0][name], strict=True)
+        return Column(shape=tuple(first.shape[1:]), dtype=dtype, moments=list(moments))
+    column = np.concatenate([batch[name].double().numpy() for batch in data.pooled(4096, shuffle=False)])
+    if (np.abs(values := column[~np.isnan(column)]) > np.finfo(np.float32).max).any():
+        raise not_finite("column", name)
+    if has_few_gaps := 0 < len(column) - len(values) < min_count:
+        # A mean gives away how many values it is of. So some more are left out, in a number that only they tell.
+        chance = np.random.default_rng(xxh3_64_intdigest(values.tobytes()))
+        values = chance.permutation(values)[chance.integers(min_count, 2 * min_count) :]
+    distinct = np.unique(values, return_counts=True)[1]
+    counts: Counter[Any] = Counter({_MISSING: len(column) - len(values)})
+    if len(values) < min_count or (len(distinct) <= _SOLVABLE and distinct.min() < min_count):
+        is_shown = not has_few_gaps and not 0 < len(values) < min_count
+        return Column(missing=counts[_MISSING] if is_shown else None)
+    mean, deviation = float(values.mean()), float(values.std())
+    width = _round_width(deviation / 2 or abs(mean) / 100 or 1)
+    counts.update(np.floor(values / width + 1e-9).astype(np.int64).tolist())
+    missing = _missing(counts, shown := _shown(counts, min_count))
+    return Column(
+        missing=None if has_few_gaps else missing, moments=[(mean, deviation)], width=width, bins=sorted(shown.items())
+    )
 
 
 def _round_width(width: float) -> float:

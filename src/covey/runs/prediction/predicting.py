@@ -15,7 +15,7 @@ from covey.core import Key
 from covey.core.randomness import forked_globals
 from covey.core.references import users_traceback
 from covey.core.tree import logits_of, map_tensors, outline
-from covey.data.encoding import Encoder
+from covey.data.encoding import FAR, Encoder
 from covey.data.locating import CellError, listed
 from covey.engine.losses import Outputs
 from covey.engine.objective import call
@@ -28,7 +28,7 @@ from covey.runs.prediction.standalone import columns_of
 logger = logging.getLogger("covey")
 
 Predictions: TypeAlias = dict[str, NDArray[Any]]
-_MOST_NAMED, _MOST_WARNINGS, _FAR = 1000, 10, 20
+_MOST_NAMED, _MOST_WARNINGS = 1000, 10
 
 
 def results_of(model: nn.Module, inputs: Any, outputs: Outputs) -> Tensor:
@@ -141,8 +141,8 @@ class _Notes:
                     self.count(f"no {name!r}, which is filled as in training", gaps, batch)
             if name in self._moments and isinstance(values, Tensor) and values.ndim == 1:
                 (mean, *_), (deviation, *_) = self._moments[name]
-                is_far = (values.double() - mean).abs() > _FAR * deviation
-                self.count(f"{name!r} over {_FAR} deviations from the training mean, {mean:.4g}", is_far.numpy(), batch)
+                is_far = (values.double() - mean).abs() > FAR * deviation
+                self.count(f"{name!r} over {FAR} deviations from the training mean, {mean:.4g}", is_far.numpy(), batch)
             if known := self._categories.get(name):
                 for row, value in enumerate(listed(values)):
                     if value is not None and known[value] < 0:
