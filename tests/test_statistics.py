@@ -100,7 +100,8 @@ def test_a_mean_does_not_give_away_a_few_gaps_and_a_held_back_count_is_no_differ
     [(mean, _)] = summaries["north"].columns["age"].moments
     [rows] = [count for count in range(85, 104) if abs(mean * count - round(mean * count)) < 1e-9]
     assert 103 - rows >= 3 + 5
-    assert not differences(summaries := spelt_alike(summaries), "cured")
+    summaries = spelt_alike(summaries)
+    assert not differences(summaries, "cured")
     assert completed(plan, summaries)["data.features"] == ["age", "sex"]
 
 

@@ -142,8 +142,8 @@ def _require_one_unit(name: str, summaries: Summaries, columns: Mapping[str, Col
             (mean, _), ([other_mean], [deviation]) = column.moments[0], others
             if deviation and abs(mean - other_mean) > FAR * deviation:
                 raise DataError(
-                    f"The mean of {name!r} is {mean:.4g} at {site!r}, and {other_mean:.4g} ± {deviation:.3g} elsewhere. "
-                    "Write it in one unit, or if that is so, state its moments."
+                    f"The mean of {name!r} is {mean:.4g} at {site!r}, and {other_mean:.4g} ± {deviation:.3g} "
+                    "elsewhere. Write it in one unit, or if that is so, state its moments."
                 )
 
 
