@@ -11,6 +11,7 @@ import covey
 from covey import aggregate, client, compress, core, schedule
 from covey.engine.stacked import engine, probe
 from covey.engine.stacked.factored import Factored
+from covey.engine.trial import sketched
 
 CLIENTS = make_clients([8] * 20)
 
@@ -96,3 +97,10 @@ def test_the_forward_pass_is_at_most_fourteen_frames_below_run():
     functions = [frame.function for frame in stacks[-1] if frame.filename.startswith(str(ROOT / "src"))]
     assert "run_round" in functions
     assert len(functions) - 1 <= 14, functions
+
+
+@pytest.mark.parametrize("place", [0, 1_500_000, 3_199_999])
+def test_a_trials_sketch_keeps_a_difference_anywhere_in_a_long_vector(place):
+    changed = (vector := torch.zeros(3_200_000)).clone()
+    changed[place] = 2
+    assert (sketched(changed) - sketched(vector)).norm() == 2

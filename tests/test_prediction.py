@@ -202,6 +202,13 @@ def test_the_command_and_the_export_agree_and_keep_text_as_text(done, tmp_path, 
     assert "never saw 'Bodø'" in errors
 
 
+def test_an_export_fills_a_gap_as_training_did(tmp_path):
+    done, rows = trained(tmp_path, "data.missing=mean"), patients(3).assign(age=[20, None, 70])
+    exported = standalone.Model(covey.export(done, tmp_path / "model")).predict(rows)
+    mean = done._saved.lineage.recipe["preprocessing"]["moments"]["age"][0][0]
+    close(probabilities(exported), by_hand(done, rows.fillna(mean)))
+
+
 def test_no_file_of_the_users_is_replaced_and_a_failure_leaves_none(done, tmp_path, covey_cli):
     patients(5).to_csv(new := tmp_path / "new.csv", index=False)
     (tmp_path / "notes.csv").write_text("prediction,my remark\nwell,sure\n")

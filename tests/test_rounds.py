@@ -288,3 +288,20 @@ def test_a_run_that_keeps_losing_most_of_its_clients_fails_unless_that_is_the_at
         run(experiment(client=shifting(lambda context: float("nan") if context.client else 1.0)), 9)
     attack = covey.attack.Custom(function=lambda honest: honest[0] * float("nan"), count=3)
     assert run(experiment(attack=attack), 9).metrics["rejected"] == 3
+
+
+def test_the_server_overwrites_no_sum_or_gradient_that_a_part_keeps():
+    class Keeping(covey.client.Gradient):
+        def after_round(self, total, state, context):
+            seen.append((total.tensors["delta"], total.tensors["delta"].clone()))
+            return {"sum": total.tensors["delta"]}
+
+    class Reading(covey.optim.SGD):
+        def step(self, gradient, state, context):
+            seen.append((gradient, gradient.clone()))
+            return super().step(gradient, state, context)
+
+    seen = []
+    for parts in ({"client": Keeping()}, {"server": Reading()}):
+        run(experiment(**parts), 2)
+    assert [kept.equal(copy) for kept, copy in seen] == [True] * 4
