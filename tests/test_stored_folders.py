@@ -9,6 +9,7 @@ from support import ROOT, files_in, run
 
 import covey
 from covey import privacy
+from covey.deploy.site.folder import SiteFolder
 
 STATED = ["data.categories={ward=['a', 'b']}", "data.classes=['no', 'yes']", "data.moments={dose=[2, 1]}"]
 
@@ -98,6 +99,27 @@ def test_a_federation_is_extended_with_its_sites_states_and_certificates(study, 
     )
     assert {"model.safetensors", "site.json"} <= files_in(study / "site-north").keys()
     assert not list(study.glob("site-*/model-*"))
+
+
+@pytest.mark.parametrize("study", [1], indirect=True)
+def test_sites_of_format_3_predict_and_keep_their_held_out_rows_as_they_grow(study, federation):
+    for stored in (ROOT / "tests/formats/study-3").iterdir():
+        shutil.rmtree(study / stored.name)
+        shutil.copytree(stored, study / stored.name)
+    assert covey.open_run("site-north").predict({"dose": [2], "ward": ["a"]})["prediction"][0] in ("no", "yes")
+    before = SiteFolder("site-north").read_held_out()
+    with (study / "clinics.csv").open("a") as file:
+        file.writelines(f"north,{dose},a,no\n" for dose in range(10, 17))
+    trial, held = federation(), "--set=data.test=0.4"
+    trial.folder, trial.plan, trial.sites = study, study / "plan.toml", ["north", "south"]
+    for party in [
+        trial.serve("--rounds=3", held),
+        *(trial.join(site, held, "--data=clinics.csv") for site in trial.sites),
+    ]:
+        party.ends()
+    after = SiteFolder("site-north").read_held_out()
+    assert after["sides"][torch.isin(after["hashes"], before["hashes"])].equal(before["sides"])
+    assert ([line["site"] for line in trial.audit("resized")], len(trial.history)) == (["north"], 3)
 
 
 def test_a_lora_run_of_format_3_is_exported_and_extended_after_its_folder_has_moved(tmp_path):
