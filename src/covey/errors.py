@@ -1,7 +1,7 @@
 """Errors that a user can fix. Each message names the cause and the fix."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
 
@@ -41,6 +41,12 @@ class OutOfMemoryError(RunError):
 
 class StorageError(RunError):
     """A file of the run could not be written, or is damaged."""
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Lays rows out as a table for a terminal, with each column as wide as its widest cell."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def listed(noun: str, items: Collection[object]) -> str:

@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from covey.core import PooledMetric
+from covey.core.metrics import IGNORED
 from covey.core.part import Count
 from covey.core.tree import logits_of, outline
 from covey.errors import DataError
 
 __all__ = ["AUPRC", "AUROC", "MultiLabel", "Perplexity", "top5"]
-
-_IGNORED = -100
 
 
 def top5(output: Tensor, target: Tensor) -> Tensor:
@@ -94,14 +93,14 @@ class _Ranking(PooledMetric):
             if scores.numel() == target.numel():
                 scores = scores.reshape(len(scores), -1) if scores.ndim <= 2 else scores.movedim(1, -1).flatten(0, -2)
                 target = (target.movedim(1, -1) if target.ndim > 2 else target).reshape(scores.shape)
-                return scores, target > 0.5, target != _IGNORED
+                return scores, target > 0.5, target != IGNORED
             if scores.ndim > 1 and scores[:, 0].numel() == target.numel() and not target.is_floating_point():
                 scores, target = scores.movedim(1, -1).flatten(0, -2), target.reshape(-1, 1)
                 is_positive = target == torch.arange(scores.shape[1], device=scores.device)
                 if scores.shape[1] == 2:
-                    return scores[:, 1:] - scores[:, :1], is_positive[:, 1:], target != _IGNORED
+                    return scores[:, 1:] - scores[:, :1], is_positive[:, 1:], target != IGNORED
                 logs = scores.log_softmax(1)
-                return logs - (-logs.expm1()).log(), is_positive, (target != _IGNORED).expand_as(scores)
+                return logs - (-logs.expm1()).log(), is_positive, (target != IGNORED).expand_as(scores)
         raise DataError(
             f"{type(self).__name__} takes scores (examples, classes) with a label each, or a logit for each target of "
             f"0 or 1, and not {outline((scores, target))}."
@@ -151,7 +150,7 @@ class Perplexity(PooledMetric):
     as that model does.
     """
 
-    ignored: int = _IGNORED
+    ignored: int = IGNORED
 
     def counts(self, output: Any, target: Tensor) -> Tensor:
         """Returns the summed cross-entropy, and the number of tokens."""

@@ -21,7 +21,7 @@ from covey.cli.options import (
     overrides,
     print_outcome,
 )
-from covey.errors import printable
+from covey.errors import aligned, printable
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -210,7 +210,6 @@ def _status_table(report: dict[str, Any]) -> str:
         heard = "never" if site["silent_seconds"] is None else f"{site['silent_seconds']:.0f} s ago"
         times = " ".join(f"{seconds:.3g}" for seconds in site["recent_seconds"])
         rows.append((printable(name), examples, heard, str(site["missed"]), times, ", ".join(notes)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     if report["seconds"] is None:
         head = f"{report['phase']}; in a private run a site sees only its own part"
     else:
@@ -218,7 +217,7 @@ def _status_table(report: dict[str, Any]) -> str:
         head = (
             f"round {report['round']} of {report['rounds']}: {report['phase']} for {report['seconds']:.0f} s ({limit})"
         )
-    return "\n".join([head, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+    return f"{head}\n{aligned(rows)}"
 
 
 @app.command()

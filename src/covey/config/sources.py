@@ -128,11 +128,12 @@ class Data(Reading, data.Supervised):
                 "move them into one more folder, as <any name>/<class>/<image>."
             )
         splits = {name: as_site(data, site) if _has_clients(data) else data for name, data in splits.items()}
-        whole, splits = as_site(splits["train"], site), {**splits}
-        numbers = (np.arange(whole.size(site)),) * 2
-        numbered = {"train": {site: numbers} if _has_clients(splits["train"]) else numbers}
+        train = splits["train"]
         splits = {name: as_site(rows, site) for name, rows in self._with_held_out(splits, seed).items()}
         if regroup and (self.test or self.validation):
+            whole = as_site(train, site)
+            numbers = (np.arange(whole.size(site)),) * 2
+            numbered = {"train": {site: numbers} if _has_clients(train) else numbers}
             cut = {name: as_site(rows, site) for name, rows in self._with_held_out(numbered, seed).items()}
             rows = {name: part.read(site, np.arange(part.size(site)), Key(0))[0].numpy() for name, part in cut.items()}
             used = whole.select([*self.features, self.label]) if self.features and not self.map else whole

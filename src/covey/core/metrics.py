@@ -9,6 +9,8 @@ from torch import Tensor
 
 from covey.core.part import Record
 
+IGNORED = -100
+"""The target that torch's classification losses leave out by default."""
 FINE_TUNED = "_fine_tuned"
 """What follows a metric's name if the model was fine-tuned for each client first."""
 

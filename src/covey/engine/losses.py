@@ -12,11 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from covey.core.metrics import IGNORED
 from covey.core.tree import logits_of, outline
 from covey.errors import DataError, SettingsError
-
-IGNORED = -100
-"""The target that torch's classification losses leave out by default."""
 
 Outputs: TypeAlias = Literal["class logits", "class probabilities", "logits", "probabilities", "values", "sequences"]
 """What a model's outputs are. Plain logits and probabilities are each of a yes or no, and sequences have classes at

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from covey.core import Batch, Layout
+from covey.core.metrics import IGNORED
 from covey.core.randomness import PrivateGenerators
 from covey.core.references import name_of
 from covey.core.tree import map_leaves, outline, to_device
 from covey.core.types import Loss
 from covey.engine.device import CPU, loss_on_device
-from covey.engine.losses import IGNORED, LossWatch, Outputs
+from covey.engine.losses import LossWatch, Outputs
 from covey.errors import DataError, SettingsError
 
 _HALF = (torch.float16, torch.bfloat16)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from covey.core import ClientId, Key, PoisonContext, PooledMetric, Weights
 from covey.core.memory import is_out_of_memory
+from covey.core.metrics import IGNORED
 from covey.core.randomness import forked_globals
 from covey.core.references import users_traceback
 from covey.core.tree import cloned, has_dense_rows, leaves, logits_of, outline
@@ -23,7 +24,7 @@ from covey.data.sites import Sites
 from covey.engine.blame import blamed_on
 from covey.engine.evaluation import accuracy, accuracy_in_loss, binary_accuracy, metric_values
 from covey.engine.job import Job
-from covey.engine.losses import IGNORED, LossWatch, Outputs, outputs_of
+from covey.engine.losses import LossWatch, Outputs, outputs_of
 from covey.engine.objective import Conventions, as_pair, returned_loss
 from covey.engine.replica import Replica
 from covey.engine.trial import first_readable, largest_clients

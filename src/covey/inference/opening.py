@@ -147,11 +147,11 @@ class _Recorded:
             )
         logger.warning("%s If it computes the same, pass changed_code=True.", changed)
 
-    def _part(self, key: str, **changes: Any) -> Any:
+    def _part(self, key: str) -> Any:
         """Builds one of Covey's own parts from its recorded settings, and any other as the experiment file names it."""
         settings = self.manifest["settings"][key]
         if isinstance(settings, dict) and (kind := PARTS[key].kinds.get(settings.get("kind", ""))):
-            return kind(**{name: value for name, value in settings.items() if name != "kind"} | changes)
+            return kind(**{name: value for name, value in settings.items() if name != "kind"})
         if key not in self._table:
             how = "Pass it, as covey.open_run(folder, model=...)" if key == "model" else "Use the Run that made it"
             raise SettingsError(f"{self.folder} was made in Python with a {key} of your own. {how}.")

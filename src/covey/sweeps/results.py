@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from typing import Any, overload
 
 from covey.core import ClientId
-from covey.errors import SettingsError, StorageError, printable
+from covey.errors import SettingsError, StorageError, aligned, printable
 from covey.runs.client_metrics import FEW_CLIENTS, ClientMetrics, values_by_client
 from covey.runs.files import FORMAT_VERSION, is_coveys_json, read_manifest
 from covey.runs.folder import RunFolder
@@ -125,14 +125,14 @@ class Results(Sequence[dict[str, Any]]):
         for index in range(len(self)):
             clients |= dict.fromkeys(of_cell := self.client_metrics(index))
             if len(clients) > FEW_CLIENTS:
-                return _aligned(lines)
+                return aligned(lines)
             columns.append(of_cell.column(metrics[index]))
         by_client = {names: values_by_client(columns[index] for index in cells) for names, cells in groups.items()}
         rows = (
             (*names, *(spread(values.get(client, ())) for client in clients)) for names, values in by_client.items()
         )
-        table = _aligned([(*axes, *map(printable, clients)), *rows])
-        return _aligned(lines) + (f"\n\n{metric} by client\n{table}" if clients else "")
+        table = aligned([(*axes, *map(printable, clients)), *rows])
+        return aligned(lines) + (f"\n\n{metric} by client\n{table}" if clients else "")
 
     __repr__ = __str__
 
@@ -165,11 +165,6 @@ class Results(Sequence[dict[str, Any]]):
         }
         metrics = {name: value for name, value in outcome["figures"].items() if name not in settings}
         return {**settings, "status": outcome["status"], **metrics, "reason": outcome["reason"], "folder": cell["name"]}
-
-
-def _aligned(lines: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def spread(values: Sequence[float]) -> str:

@@ -104,9 +104,9 @@ class Routes:
         if not joining.sizes.get("train"):
             raise wire.MalformedMessage("it has no training examples")
         queue, serial = self._queue, self._guard.party(request).serial
-        if joining.is_retry and site in queue.inbox.left:
-            raise Refusal(410, "left", "It has left the run.")
         was_away = site in queue.inbox.left
+        if joining.is_retry and was_away:
+            raise Refusal(410, "left", "It has left the run.")
         await queue.enrol(site, {str(split): size for split, size in joining.sizes.items()}, serial)
         if (differing := other_versions(joining.versions, self._versions)) not in ("", queue.versions.get(site)):
             logger.warning("The site %r has %s, so its results may differ from a simulation's.", site, differing)

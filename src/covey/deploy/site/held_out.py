@@ -40,19 +40,18 @@ class HeldOutRows:
             sides[rows] = _BITS[split]
         known, were = np.zeros(0, np.int64), np.zeros(0, np.uint8)
         final = sides
+        distinct = len(np.unique(hashes))
         if self._earlier:
             known, were = self._earlier["hashes"].numpy(), self._earlier["sides"].numpy()
             places = known.searchsorted(hashes).clip(max=len(known) - 1)
             before = np.where(known[places] == hashes, were[places], sides)
             final = np.where(before & sides, sides, before & -before)  # the lowest bit, so training comes first
-            self.is_recognized = 2 * len(np.intersect1d(known, hashes)) >= min(
-                int(self._earlier["rows"]), len(np.unique(hashes))
-            )
+            self.is_recognized = 2 * len(np.intersect1d(known, hashes)) >= min(int(self._earlier["rows"]), distinct)
         merged, places = np.unique(np.concatenate([known, hashes]), return_inverse=True)
         np.bitwise_or.at(bits := np.zeros(len(merged), np.uint8), places, np.concatenate([were, final]))
         self.record = {
             "cut": self._cut,
-            "rows": torch.tensor(len(np.unique(hashes))),
+            "rows": torch.tensor(distinct),
             "hashes": torch.from_numpy(merged),
             "sides": torch.from_numpy(bits),
         }

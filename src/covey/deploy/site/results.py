@@ -16,7 +16,7 @@ from covey.engine.evaluation import EvaluationBlock, evaluate
 from covey.engine.replica import Replica
 from covey.engine.sequential import Sequential
 from covey.engine.sharding import summarize
-from covey.errors import CoveyError
+from covey.errors import CoveyError, aligned
 from covey.experiment.preparation import prepare
 
 logger = logging.getLogger("covey")
@@ -58,5 +58,4 @@ def rows_of(results: Results) -> Iterator[list[Any]]:
 
 def table_of(results: Results) -> str:
     rows = [[f"{cell:.4g}" if isinstance(cell, float) else cell or "-" for cell in row] for row in rows_of(results)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return aligned(rows)

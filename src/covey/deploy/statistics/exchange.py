@@ -164,12 +164,8 @@ def _write_plan(plan: Plan, settings: Mapping[str, Any], target: Path) -> None:
 
 class _Gathering:
     def __init__(self, plan: Plan, guard: Guard, audit: Audit) -> None:
-        self._guard, self._audit, self._sites, self._terms = (
-            guard,
-            audit,
-            list(plan.sites),
-            json.loads(json.dumps(terms_of(plan))),
-        )
+        self._guard, self._audit, self._sites = guard, audit, list(plan.sites)
+        self._terms = json.loads(json.dumps(terms_of(plan)))
         self._federation, self._changed = Federation(**plan.table["federation"]), asyncio.Condition()
         self._summaries: dict[str, Summary] = {}
         self._reply: _Reply | None = None

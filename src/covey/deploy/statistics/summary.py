@@ -1,4 +1,4 @@
-"""Summarises a site's training rows. Any count below the site's threshold is held back, and cannot be worked out."""
+"""Summarises a site's training rows. Any count below the site's threshold is held back, which is no formal privacy."""
 
 import math
 from collections import Counter

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
-from covey.core.metrics import MetricSums
+from covey.core.metrics import IGNORED, MetricSums
 from covey.core.tree import map_tensors, take_rows, tensors_of
 from covey.engine.job import ClientTask
-from covey.engine.losses import IGNORED
 from covey.engine.objective import Objective
 from covey.engine.stacked.draws import Draws
 from covey.engine.stacked.feed import Step

@@ -13,6 +13,7 @@ from pydantic import StrictBool, model_validator
 from torch import Tensor
 
 from covey.core import Batch, PooledMetric
+from covey.core.metrics import IGNORED
 from covey.core.tree import logits_of
 from covey.core.types import Loss, Metric, Weighting
 from covey.data import FederatedData
@@ -22,7 +23,6 @@ from covey.metrics import Perplexity
 from covey.tasks.pretrained.chat import Messages, Span, are_messages, as_messages, rendered
 from covey.tasks.pretrained.tokens import TextEncoder, TextTask, as_text, padded
 
-_IGNORED = -100
 _EVALUATED_LOGITS = 2**26
 
 
@@ -147,11 +147,11 @@ class _NextTokens(TextEncoder):
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
         ids, labels = zip(*self._examples(batch), strict=True)
         inputs = padded([row[: self.max_length][:-1] for row in ids], 0)
-        return {"input_ids": inputs}, padded([row[1 : self.max_length] for row in labels], _IGNORED)
+        return {"input_ids": inputs}, padded([row[1 : self.max_length] for row in labels], IGNORED)
 
     def measure(self, batch: Mapping[str, Any]) -> Iterable[tuple[int, bool]]:
         for ids, labels in self._examples(batch):
-            yield len(ids), any(label != _IGNORED for label in labels[1 : self.max_length])
+            yield len(ids), any(label != IGNORED for label in labels[1 : self.max_length])
 
     def _examples(self, batch: Mapping[str, Any]) -> Iterator[tuple[list[int], list[int]]]:
         """Yields each example's tokens, and those again with all but the answers ignored."""
@@ -203,4 +203,4 @@ class _NextTokens(TextEncoder):
         """A token belongs to the answer in which it ends."""
         ids: list[int] = encoding.ids
         counted = (any(start < end <= stop for start, stop in answers) for _, end in encoding.offsets)
-        return ids, [token if counts else _IGNORED for token, counts in zip(ids, counted, strict=True)]
+        return ids, [token if counts else IGNORED for token, counts in zip(ids, counted, strict=True)]
