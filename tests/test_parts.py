@@ -2,13 +2,12 @@
 
 import copy
 import json
-import math
 import pickle
 from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import accumulated, assert_same_weights, context_for, experiment, make_clients, normed, run
 
@@ -16,7 +15,6 @@ import covey
 from covey import aggregate, attack, client, compress, optim, privacy, sample, schedule, timing
 from covey.config.kinds import CALLBACKS, LATENCIES, PARTITIONERS, PARTS, PREAGGREGATORS, SCHEDULES, Family
 from covey.core import BUFFERS, DELTA, CentralPrivacy, Key, Layout, Update
-from covey.core.kernels.products import correct, dots, outer_sum, project
 from covey.core.part import describe
 from covey.core.update import merged
 from covey.engine.plan import EnginePlan
@@ -271,36 +269,3 @@ def test_blocks_hold_each_client_once_with_the_largest_first(sizes, block):
 def test_equal_clients_fill_their_blocks_and_a_giant_is_alone():
     assert list(map(len, EnginePlan(25, "").blocks(range(60), [7] * 60))) == [25, 25, 10]
     assert EnginePlan(2, "").blocks("abcd", [1, 100, 1, 1]) == [["b"], ["a", "c"], ["d"]]
-
-
-@given(rows=st.integers(0, 300), inputs=st.sampled_from([3, 300]), outputs=st.sampled_from([1, 200]))
-def test_product_kernels_match_float64(rows, inputs, outputs):
-    left, right, matrix = torch.randn(rows, inputs), torch.randn(rows, outputs), torch.randn(outputs, inputs)
-    for found, expected in (
-        (project(left[None], matrix.T)[0], left.double() @ matrix.double().T),
-        (project(right, matrix), right.double() @ matrix.double()),
-        (outer_sum(right, left), right.double().T @ left.double()),
-    ):
-        torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=1e-3)
-
-
-@settings(max_examples=200)
-@given(
-    sizes=st.tuples(st.integers(0, 3), st.integers(0, 22), st.integers(0, 9), st.integers(0, 35)),
-    layout=st.sampled_from(["packed", "sliced", "shared", "transposed"]),
-)
-def test_each_clients_dots_match_float64_in_any_layout(sizes, layout):
-    clients, rows, count, length = sizes
-    few, many = torch.randn(clients, rows, length), torch.randn(clients, count, length)
-    many = {
-        "packed": many,
-        "sliced": torch.cat([many, many * math.nan], 1)[:, :count],
-        "shared": torch.randn(count, length).expand_as(many),
-        "transposed": many.mT.contiguous().mT,
-    }[layout]
-    torch.testing.assert_close(dots(few, many), (few.double() @ many.double().mT).float())
-    width = 3 * length % 101 + 1
-    out, weights, right = torch.randn(clients, rows, width), torch.randn(count), torch.randn(clients, count, width)
-    expected = 0.7 * out - (few.double() @ many.double().mT * weights) @ right.double()
-    correct(out, 0.7, few, many, weights, right)
-    torch.testing.assert_close(out, expected.float(), atol=1e-4, rtol=1e-4)

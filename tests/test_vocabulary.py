@@ -78,13 +78,13 @@ COMPUTED = {
 @pytest.fixture
 def chunks(monkeypatch):
     """The rows of each chunk of logits. A chunk has at most four."""
-    seen, project = [], logits.project
+    seen, matmul = [], logits.matmul
 
     def spy(rows, matrix):
         seen.extend([len(rows)] if matrix.shape[1] == WORDS else [])
-        return project(rows, matrix)
+        return matmul(rows, matrix)
 
-    monkeypatch.setattr(logits, "project", spy)
+    monkeypatch.setattr(logits, "matmul", spy)
     monkeypatch.setattr(logits, "_MIN_CHUNK_ROWS", 4)
     monkeypatch.setattr(logits, "_CHUNK_VALUES", 1)
     return seen

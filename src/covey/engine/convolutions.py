@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from covey.core.kernels import winograd
+from covey.core.kernels.products import linear
 
 _FEW_POSITIONS = 128
 _torch_kernels_only = ContextVar("torch_kernels_only", default=False)
@@ -66,11 +67,13 @@ def conv2d(
 def _im2col(images: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> Tensor:
     """Convolves by one matrix product. With few output positions, oneDNN spends its time reordering the weights."""
     pad_height, pad_width = padding
-    patches = F.pad(images.permute(0, 2, 3, 1), (0, 0, pad_width, pad_width, pad_height, pad_height))
+    pixels = F.pad(images.permute(0, 2, 3, 1), (0, 0, pad_width, pad_width, pad_height, pad_height))
+    patches = torch.arange(pixels.shape[:3].numel(), device=pixels.device).view(pixels.shape[:3])
     for axis, (size, step) in enumerate(zip(weight.shape[2:], stride, strict=True), 1):
         patches = patches.unfold(axis, size, step)
-    rows, matrix = patches.permute(0, 1, 2, 4, 5, 3).flatten(3), weight.permute(0, 2, 3, 1).flatten(1)
-    return F.linear(rows, matrix, bias).permute(0, 3, 1, 2)
+    # Selecting whole pixels has a far faster backward pass than unfolding the images themselves.
+    rows = pixels.flatten(0, 2).index_select(0, patches.flatten()).view(*patches.shape[:3], -1)
+    return linear(rows, weight.permute(0, 2, 3, 1).flatten(1), bias).permute(0, 3, 1, 2)
 
 
 def _group_norm(layer: nn.GroupNorm, input: Tensor) -> Tensor:

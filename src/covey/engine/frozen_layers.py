@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from covey.core.kernels.products import project
+from covey.core.kernels.products import matmul
 
 _MIN_VALUES = 2**16
 
@@ -48,7 +48,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         ctx.matrix = matrix
-        output = project(input, matrix)
+        output = matmul(input, matrix)
         return (output if bias is None else output.add_(bias)).detach()  # so that it is no view, and may be changed
 
     @staticmethod
@@ -57,8 +57,8 @@ class _FrozenLinear(torch.autograd.Function):
         shape, rows = incoming[0].shape, incoming[0].flatten(0, -2)
         used = ((rows.amax(1) != 0) | (rows.amin(1) != 0)).nonzero()[:, 0]
         if len(used) == len(rows):
-            gradient = project(rows, ctx.matrix.T)
+            gradient = matmul(rows, ctx.matrix.T)
         else:
-            products = project(rows.index_select(0, used), ctx.matrix.T)
+            products = matmul(rows.index_select(0, used), ctx.matrix.T)
             gradient = rows.new_zeros(len(rows), len(ctx.matrix)).index_copy_(0, used, products)
         return gradient.view(*shape[:-1], -1), None, None

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from covey.core.kernels.products import outer_sum, project
+from covey.core.kernels.products import add_product, matmul
 from covey.engine.deferred import Deferred, Origin, is_scoring, may_defer
 
 _MIN_WORDS = 1000
@@ -133,7 +133,7 @@ def _summary(origin: Origin, hidden: Tensor) -> tuple[Tensor, Tensor]:
     if not (origin.memo and origin.memo[0].equal(hidden)):
         totals, tops = [], []
         for rows in hidden.split(_chunk_rows(origin.weight)):
-            logits = project(rows, origin.weight.T)
+            logits = matmul(rows, origin.weight.T)
             highest, top = (logits if origin.bias is None else logits.add_(origin.bias)).max(1)
             totals.append(logits.sub_(highest[:, None]).exp_().sum(1).log_().add_(highest))
             tops.append(top)
@@ -192,15 +192,16 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         total, rows = hidden.new_zeros(()), _chunk_rows(weight)
         for_hidden, for_weight, for_bias = [], None, None
         for inputs, targets in zip(hidden.split(rows), labels.split(rows), strict=True):
-            logits = project(inputs, weight.T)
+            logits = matmul(inputs, weight.T)
             scores = (logits if bias is None else logits.add_(bias)).log_softmax(1)
             del logits
             total += F.nll_loss(scores, targets, reduction="sum", ignore_index=-(2**62))
             gradients = scores.exp_().scatter_add_(1, targets[:, None], scores.new_full((len(targets), 1), -1))
-            for_hidden.append(project(gradients, weight))
+            for_hidden.append(matmul(gradients, weight))
             if ctx.needs_input_grad[1]:
-                product = outer_sum(gradients, inputs)
-                for_weight = product if for_weight is None else for_weight.add_(product)
+                for_weight = (
+                    matmul(gradients.T, inputs) if for_weight is None else add_product(for_weight, gradients.T, inputs)
+                )
             if ctx.needs_input_grad[2]:
                 for_bias = gradients.sum(0) if for_bias is None else for_bias.add_(gradients.sum(0))
         ctx.save_for_backward(torch.cat(for_hidden), for_weight, for_bias)

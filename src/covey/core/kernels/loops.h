@@ -13,7 +13,7 @@
 #define FOR_EACH_CPU
 #endif
 #define INLINE static inline __attribute__((always_inline))
-#define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); index++)
+#define EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
 #define EACH_LANE for (int lane = 0; lane < LANES; lane++)
 
 enum { LANES = 64, STRETCH = 4096, LINE_BYTES = 64, LINE_FLOATS = LINE_BYTES / sizeof(float) };
@@ -44,6 +44,7 @@ PyObject *sketch(PyObject *module, PyObject *arguments);
 PyObject *estimate(PyObject *module, PyObject *arguments);
 PyObject *dots(PyObject *module, PyObject *arguments);
 PyObject *correct(PyObject *module, PyObject *arguments);
+PyObject *matmul(PyObject *module, PyObject *arguments);
 PyObject *normal(PyObject *module, PyObject *arguments);
 PyObject *pool(PyObject *module, PyObject *arguments);
 PyObject *pooled_backward(PyObject *module, PyObject *arguments);

@@ -8,6 +8,7 @@ static PyMethodDef functions[] = {
     {"estimate", estimate, METH_VARARGS, NULL},
     {"dots", dots, METH_VARARGS, NULL},
     {"correct", correct, METH_VARARGS, NULL},
+    {"matmul", matmul, METH_VARARGS, NULL},
     {"normal", normal, METH_VARARGS, NULL},
     {"pool", pool, METH_VARARGS, NULL},
     {"pooled_backward", pooled_backward, METH_VARARGS, NULL},

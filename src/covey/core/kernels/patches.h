@@ -4,10 +4,13 @@ TARGET INLINE void NAMED(patch)(const float *few, const float *many, float *out,
                                 const int rows, const int columns) {
     Part sums[ROWS][ACROSS] = {0};
     Py_ssize_t at = 0;
-    for (; at + PART <= length; at += PART) EACH(row, rows) {
-        Part own = *(const Part *)(few + row * length + at);
-        IN_REGISTER(own);
-        EACH(column, columns) sums[row][column] += own * *(const Part *)(many + column * length + at);
+    for (; at + PART <= length; at += PART) {
+        EACH(column, columns) __builtin_prefetch(many + (columns + column) * length + at); /* for the next patch */
+        EACH(row, rows) {
+            Part value = *(const Part *)(few + row * length + at);
+            IN_REGISTER(value);
+            EACH(column, columns) sums[row][column] += value * *(const Part *)(many + column * length + at);
+        }
     }
     if (at && at < length) { /* the last vector overlaps the one before, and is masked */
         Mask fresh = *(const Mask *)(LANE_NUMBERS) >= (int32_t)(at + PART - length);

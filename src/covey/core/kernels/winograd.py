@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from covey.core.kernels import extension
-from covey.core.kernels.products import HAS_AVX512
+from covey.core.kernels.products import HAS_AVX512, matmul
 
 _LANES = 8
 _CACHED = 2**21
@@ -40,25 +40,25 @@ class _Tiling(NamedTuple):
 def pays(images: Tensor, weight: Tensor, padding: tuple[int, int]) -> bool:
     """Whether `convolve` supports these inputs, and has enough tiles and channels to repay the transforms.
 
-    With AVX-512, oneDNN's direct kernels may be twice as fast as the products that this method rests on.
+    With AVX-512 the direct kernels are faster, and it takes more channels.
     """
     channels, (height, width) = weight.shape[:2], _output_size(images, padding)
     can = extension.serves(images) and extension.serves(weight) and not torch.is_autocast_enabled("cpu")
     if not can or weight.shape[2:] != (3, 3) or any(count % _LANES for count in channels) or min(height, width) < 1:
         return False
     tiles = math.ceil(height / 4) * math.ceil(width / 4)
-    is_large = min(channels) >= 32 and 3 * images.shape[0] * tiles >= max(channels)
-    return is_large and 16 * tiles <= 1.4 * height * width and not HAS_AVX512
+    is_large = min(channels) >= 32 and max(channels) >= 64 * HAS_AVX512 and 3 * images.shape[0] * tiles >= max(channels)
+    return is_large and 16 * tiles <= 1.4 * height * width
 
 
 def convolve(images: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int]) -> Tensor:
     """`F.conv2d` with a stride of 1, for float32 on a CPU. The result is channels-last."""
     height, width = _output_size(images, padding)
     tiles = math.ceil(height / 4), math.ceil(width / 4)
-    filters = (_OF_WEIGHTS @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(36, *weight.shape[:2])
+    filters = matmul(_OF_WEIGHTS, weight.permute(2, 3, 0, 1).reshape(9, -1)).view(36, *weight.shape[:2])
 
     def transformed(inputs: Tensor) -> Tensor:
-        products = torch.bmm(_tile(inputs, _Tiling(tuple(inputs.shape), tiles, padding, True), False), filters.mT)
+        products = matmul(_tile(inputs, _Tiling(tuple(inputs.shape), tiles, padding, True), False), filters.mT)
         shape = inputs.shape[0], height, width, weight.shape[0]
         outputs = _tile(products, _Tiling(shape, tiles, (0, 0), False), True)
         return outputs if bias is None else outputs.add_(bias)

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from covey.core import Batch, Slot
+from covey.core.kernels.products import add_product, matmul
 from covey.core.memory import is_out_of_memory
 from covey.core.metrics import IGNORED
 from covey.core.tree import leaves, map_leaves, map_tensors, take_rows
@@ -39,7 +40,7 @@ class _SharedWeight:
         self._weight, self.pending = weight, list[tuple[Tensor, Tensor]]()
 
     def forward(self, inputs: Tensor, clients: slice) -> Tensor:
-        return F.linear(inputs, self._weight).detach()  # not a view, which the model could not change in place
+        return matmul(inputs, self._weight.T).detach()  # not a view, which the model could not change in place
 
     def backward(self, gradients: Tensor, clients: slice) -> Tensor:
         return gradients @ self._weight
@@ -61,7 +62,8 @@ class _SharedWeight:
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         [(inputs, gradients)] = self.pending
-        total.addmm_((gradients * factors[:, None, None]).flatten(0, 1).T.to(total), inputs.flatten(0, 1).to(total))
+        scaled = (gradients * factors[:, None, None]).flatten(0, 1)
+        add_product(total, scaled.T.to(total), inputs.flatten(0, 1).to(total))
 
 
 class ClippedGradients:

@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from covey.core import SGDSettings
-from covey.core.kernels.products import correct, dots, outer_sum, project, rounded_up
-from covey.engine.stacked.copies import Copies, first
+from covey.core.kernels.products import add_product, correct, dots, matmul
+from covey.engine.stacked.copies import Copies, first, repeated
 
 _NORM_SLACK = 16
 """In units of rounding, what is added to a squared norm that comes from factors, whose terms may cancel."""
@@ -101,10 +101,10 @@ class Factored:
 
     def backward(self, gradients: Tensor, clients: slice) -> Tensor:
         if self._dense:
-            return torch.bmm(gradients, self._dense.values[clients])
+            return matmul(gradients, self._dense.values[clients])
         outgoing = self._product(gradients, self.start, self._gradients, self._inputs, clients)
         if self._corrections is not None and (drift := self._weight.drift[self._taken[0]]):
-            outgoing.baddbmm_(gradients, self._corrections[clients], alpha=-drift)
+            add_product(outgoing, gradients, self._corrections[clients], -drift)
         return outgoing
 
     def squared_gradient_norms(self) -> Tensor | float:
@@ -121,10 +121,10 @@ class Factored:
         if not self._dense:
             self._append(inputs, gradients)
         elif self._sgd.moves_without_gradient:
-            self._dense.gradients = torch.bmm(gradients.mT, inputs)
+            self._dense.gradients = matmul(gradients.mT, inputs)
             self._dense.step(active, None)
         else:
-            first(self._dense.values, active).baddbmm_(gradients.mT, inputs, alpha=-self._sgd.lr)
+            add_product(first(self._dense.values, active), gradients.mT, inputs, -self._sgd.lr)
 
     def begin_step(self, active: int) -> None:
         """Multiplies the active clients' factors out, if they have outgrown the matrix."""
@@ -135,7 +135,7 @@ class Factored:
 
         def matrices(scalars: _Scalars) -> Tensor:
             scaled = gradients * self._tensor(scalars.response[taken - np.array(self._step_of_row)])[:, None]
-            values = torch.baddbmm(self.start, scaled.mT, inputs, beta=scalars.kept[taken], alpha=-1)
+            values = add_product(repeated(self.start * scalars.kept[taken], active), scaled.mT, inputs, -1)
             if self._corrections is not None:
                 values.sub_(self._corrections[:active], alpha=scalars.drift[taken])
             return values
@@ -151,7 +151,8 @@ class Factored:
             return self._dense.write_delta(client, out)
         rows, taken = self._rows[client], self._taken[client]
         responses = self._tensor(self._weight.response[taken - np.array(self._step_of_row[:rows], int)])
-        torch.mm((self._gradients[client, :rows] * responses[:, None]).T, self._inputs[client, :rows], out=out)
+        gradients = self._gradients[client, :rows] * responses[:, None]
+        add_product(out, gradients.T, self._inputs[client, :rows], replaces=True)
         if lost := 1 - self._weight.kept[taken]:
             out.add_(self.start, alpha=lost)
         if self._corrections is not None:
@@ -169,18 +170,13 @@ class Factored:
         if apart:
             shares = shares.index_fill(0, torch.tensor(list(self._apart), device=shares.device), 0)
         scales, capacity = self._final_responses() * shares[:, None], self._inputs.shape[1]
-        if min(self._rows) == capacity:  # equal clients leave no gaps
-            delta = outer_sum((self._gradients * scales[:, :, None]).flatten(0, 1), self._inputs.flatten(0, 1))
-        else:
-            used = np.flatnonzero(np.arange(capacity) < np.array(self._rows)[:, None])
-            # Padding with zero-weight rows to the kernel's preferred size saves it a copy.
-            rows = torch.from_numpy(np.concatenate([used, used[:1].repeat(rounded_up(len(used)) - len(used))]))
+        gradients, inputs, scales = (tensor.flatten(0, 1) for tensor in (self._gradients, self._inputs, scales))
+        if min(self._rows) < capacity:  # unequal clients leave gaps
+            used = torch.from_numpy(np.flatnonzero(np.arange(capacity) < np.array(self._rows)[:, None]))
             gradients, inputs, scales = (
-                tensor.flatten(0, 1).index_select(0, rows.to(shares.device))
-                for tensor in (self._gradients, self._inputs, scales)
+                each.index_select(0, used.to(each.device)) for each in (gradients, inputs, scales)
             )
-            scales[len(used) :] = 0
-            delta = outer_sum(gradients.mul_(scales[:, None]), inputs)
+        delta = matmul((gradients * scales[:, None]).T, inputs)
         if (lost := 1 - self._weight.kept[self._taken]).any():
             delta.addcmul_(self.start, shares @ self._tensor(lost))
         if self._dense:
@@ -208,7 +204,7 @@ class Factored:
             limits.tiny * self.start.numel() * (1 + (lengths[0] + lengths[1]).sum(1).square()) * (uncancelled > 0)
         )
         if (lost := torch.from_numpy(1 - self._weight.kept[self._taken]).to(inputs.device)).any():
-            overlaps = (project(inputs, self.start.T) * gradients).sum((1, 2), dtype=torch.float64)
+            overlaps = (matmul(inputs, self.start.T) * gradients).sum((1, 2), dtype=torch.float64)
             shrinkage = lost * torch.linalg.vector_norm(self.start, dtype=torch.float64)
             squares, uncancelled = squares + 2 * lost * overlaps + shrinkage.square(), uncancelled + shrinkage.abs()
         slack = _NORM_SLACK * limits.eps * uncancelled.square() + underflow
@@ -223,11 +219,11 @@ class Factored:
     def _squared_norms(self, inputs: Tensor, gradients: Tensor) -> Tensor:
         """Returns each client's |G^T A|^2, which is the sum of (A A^T) * (G G^T)."""
         if inputs.shape[1] > self._max_rows:
-            return torch.bmm(gradients.mT, inputs).square_().sum((1, 2))
+            return matmul(gradients.mT, inputs).square_().sum((1, 2))
         return dots(inputs, inputs).mul_(dots(gradients, gradients)).sum((1, 2)).clamp_(min=0)
 
     def _product(self, vectors: Tensor, shared: Tensor, left: Tensor, right: Tensor, clients: slice) -> Tensor:
-        product = project(vectors, shared).detach()  # not a view, which the model could not change in place
+        product = matmul(vectors, shared).detach()  # not a view, which the model could not change in place
         if rows := self._rows[0]:
             left, right = _rows(left, clients, 0, rows), _rows(right, clients, 0, rows)
             correct(product, self._weight.kept[self._taken[0]], vectors, left, self._responses, right)

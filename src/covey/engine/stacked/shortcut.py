@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from covey.core import BUFFERS, DELTA, Role, Update, Weights
 from covey.core.kernels.pooling import PooledConvolution
+from covey.core.kernels.products import Product, linear
 from covey.core.kernels.winograd import Tile
 from covey.core.randomness import torch_draws
 from covey.core.tree import cloned, take_rows
@@ -27,7 +29,9 @@ from covey.engine.stacked.obstacles import Unstackable
 from covey.engine.stacked.stack import StackContext
 
 _UNSAFE_CALLS = {*VALUE_READS, "register_hook"}
-_LINEAR_BACKWARDS = tuple(function._backward_cls for function in (Tile, PooledConvolution, ChunkedCrossEntropy))
+_LINEAR_BACKWARDS = tuple(
+    function._backward_cls for function in (Tile, Product, PooledConvolution, ChunkedCrossEntropy)
+)
 
 
 def one_pass(context: StackContext, weights: Weights, tasks: Sequence[ClientTask]) -> Update:
@@ -64,7 +68,7 @@ class _MixingDetector(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = (linear if func is F.linear else func)(*args, **(kwargs or {}))
         reduces_all = isinstance(result, Tensor) and not result.ndim and any(getattr(arg, "ndim", 0) for arg in args)
         self.triggered |= reduces_all or getattr(func, "__name__", "") in _UNSAFE_CALLS
         return result
