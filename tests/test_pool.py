@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -14,6 +15,7 @@ from support import bits, experiment, finish, make_clients, run, start_python
 
 import covey
 from covey import models
+from covey.core import memory
 from covey.runtime.allowance import ProcessLimits
 from covey.runtime.executor import InProcess
 from covey.runtime.mailbox import Mailbox
@@ -146,3 +148,23 @@ def test_too_few_open_files_are_named_with_the_fix(monkeypatch, covey_cli):
     monkeypatch.setattr("covey.config.build.read_table", refuse)
     status, _, errors = covey_cli("run", "any.toml")
     assert (status, errors.count("ulimit -n")) == (1, 1)
+
+
+def test_a_freed_vectors_memory_is_reused_only_after_its_last_view_has_gone(monkeypatch):
+    monkeypatch.setattr(memory, "_MAPPED_BYTES", 1)
+    monkeypatch.setattr(memory, "spare_blocks", type(memory.spare_blocks)())  # which no open pool uses
+    blocks, take = [], memory.spare_blocks.take
+    monkeypatch.setattr(
+        memory.spare_blocks, "take", lambda size: blocks.append(weakref.ref(block := take(size))) or block
+    )
+    with memory.spare_blocks.kept():
+        view = memory.empty_vector(100, torch.float32).fill_(1)[50:].numpy().data
+        second = memory.empty_vector(100, torch.float32).fill_(2)
+        assert np.asarray(view).tolist() == [1] * 50
+        del view
+        assert memory.empty_vector(100, torch.float32).tolist() == [1] * 100
+        assert blocks[2]() is blocks[0]() is not None
+        memory.empty_vector(7, torch.float32)
+        assert blocks[0]() is None
+    del second
+    assert not any(block() is not None for block in blocks)

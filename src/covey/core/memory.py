@@ -1,7 +1,12 @@
 """Allocates large vectors, and recognises out-of-memory errors."""
 
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _MAPPED_BYTES = 2**25
@@ -9,13 +14,49 @@ _MAPPED_BYTES = 2**25
 _ALIGNMENT = 64
 
 
+class _SpareBlocks:
+    """The memory of freed vectors, which the next ones of that size reuse, since the system clears each fresh page."""
+
+    def __init__(self) -> None:
+        self._blocks, self._users = list[NDArray[np.uint8]](), 0
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            self.clear()
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        """Frees the spare blocks before it makes a new one, so they never add to the vectors' peak."""
+        with suppress(IndexError):
+            while len(self._blocks[-1]) != size:
+                self._blocks.pop()
+            return self._blocks.pop()
+        return np.empty(size, np.uint8)
+
+    def give_back(self, block: NDArray[np.uint8]) -> None:
+        if self._users:
+            self._blocks.append(block)
+
+    def clear(self) -> None:
+        self._blocks.clear()
+
+
+spare_blocks = _SpareBlocks()
+
+
 def empty_vector(length: int, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
     """Like `torch.empty`. A large vector comes from NumPy, whose huge pages avoid nearly all page faults."""
     size = length * dtype.itemsize
     if size < _MAPPED_BYTES or str(device) != "cpu":
         return torch.empty(length, dtype=dtype, device=device)
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    return torch.from_numpy(block[-block.ctypes.data % _ALIGNMENT :][:size]).view(dtype)
+    block = spare_blocks.take(size + _ALIGNMENT)
+    aligned = block[-block.ctypes.data % _ALIGNMENT :][:size]
+    weakref.finalize(aligned, spare_blocks.give_back, block)  # torch holds `aligned` until its last view has gone
+    return torch.from_numpy(aligned).view(dtype)
 
 
 def out_buffer(tensor: Tensor) -> Tensor | None:

@@ -68,6 +68,7 @@ def main(caller: int, server: int, connection: int, *descriptors: int) -> None:
     import numpy as np
     import torch
 
+    from covey.core.memory import spare_blocks
     from covey.runtime.mailbox import Mailbox
     from covey.runtime.packing import pack
 
@@ -76,13 +77,14 @@ def main(caller: int, server: int, connection: int, *descriptors: int) -> None:
     setup_box, shared_box, task_box = (Mailbox(descriptor) for descriptor in descriptors[:3])
     work: Any = None
     shared, release_memory = None, MemoryRelease()
-    with limits.applied():
+    with limits.applied(), spare_blocks.kept():
         while True:
             try:
                 kind, handle = pipe.recv()
                 began = time.monotonic()
                 try:
                     if kind == "shared":
+                        shared = None  # so that the new one can take its memory
                         shared = shared_box.get(handle)
                         continue
                     if kind == "setup":
@@ -91,13 +93,14 @@ def main(caller: int, server: int, connection: int, *descriptors: int) -> None:
                         work, result = setup.build(device), None
                     else:
                         result = work(shared, task_box.get(handle))
-                    reply = Message("result", task_box.put(pack(result)))
+                    reply, result = Message("result", task_box.put(pack(result))), None
                 except Exception as error:
                     reply = Message("error", portable_error(error))
                 pipe.send(reply)
                 release_memory()
                 # Faulting the pages in again costs little beside a long task, or a long wait.
-                if not pipe.poll(0.05 if time.monotonic() - began > 1 else 1):
+                if not pipe.poll(0.05 if time.monotonic() - began > 1 else 5):
+                    spare_blocks.clear()
                     release_freed()
             except (EOFError, OSError):
                 return

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
 from typing import Any
 
+from covey.core.memory import spare_blocks
 from covey.runtime.allowance import ProcessLimits
 from covey.runtime.child import Context, Message
 from covey.runtime.dispatch import Dispatcher, Lost, WorkerConnection
@@ -90,6 +91,7 @@ class Pool(Dispatcher[_Process]):
 
     @explaining_open_files()
     def _open(self, setup: Setup) -> Sequence[str]:
+        self._cleanup.enter_context(spare_blocks.kept())
         self._setup_box, self._shared_box = Mailbox.create(), Mailbox.create()
         for box in (self._setup_box, self._shared_box):
             self._cleanup.callback(box.close)
