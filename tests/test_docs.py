@@ -5,7 +5,10 @@ import operator
 import re
 import runpy
 import shlex
+from collections import OrderedDict
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from parties import Party
@@ -16,6 +19,7 @@ import covey
 from covey.config.federation import Federation
 from covey.config.kinds import CALLBACKS, PARTITIONERS, PARTS, PREAGGREGATORS, SCHEDULES
 from covey.config.sources import Data
+from covey.data.catalog import CATALOG
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -144,3 +148,41 @@ def test_every_variant_of_the_personalization_example_trains(real_data, tmp_path
     file, alone = ROOT / "examples/files/femnist-personalization.toml", covey.Resources(workers=1)
     results = covey.sweep(file, tmp_path, rounds=1, overrides=overrides, resources=alone)
     assert [row["status"] for row in results] == ["done"] * 6
+
+
+def test_the_opening_example_on_models():
+    def make_model():
+        return nn.Sequential(OrderedDict(backbone=nn.Linear(4, 8), neck=nn.Linear(8, 8), head=nn.Linear(8, 3)))
+
+    page = {
+        "covey": covey,
+        "client": covey.client,
+        "nn": nn,
+        "make_model": make_model,
+        "clients": make_clients([9, 7], (4,)),
+    }
+    exec(blocks(ROOT / "docs/models.md", "py")[0], page)
+    before, after = page["experiment"].initial_model(), run(page["experiment"], 1).model
+    assert [name for name, layer in after.named_children() if not layer.weight.equal(getattr(before, name).weight)] == [
+        "neck"
+    ]
+
+
+def test_the_opening_example_on_formats(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sites").mkdir()
+    for name in ("north", "south"):
+        (tmp_path / f"sites/{name}.csv").write_text("age,cured\n61,1\n")
+    pq.write_table(pa.table({"hospital": ["a", "b", "a"], "age": [61, 47, 55]}), "visits.parquet")
+    *local, named = blocks(ROOT / "docs/formats.md", "py")[0].splitlines()
+    exec("\n".join(local), page := {})
+    assert (list(page["sites"].client_ids), page["visits"].sizes.tolist()) == (["north", "south"], [2, 1])
+    assert re.search(r'open\("(\w+)"', named)[1] in CATALOG  # which would be downloaded
+
+
+def test_the_opening_example_on_runs(covey_cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for command in blocks(ROOT / "docs/runs.md", "console")[0].splitlines():
+        assert covey_cli(*shlex.split(command, comments=True)[2:], "--workers", 1)[0] == 0
+    assert covey.open_run("runs/digits").round == 200

@@ -1,6 +1,9 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.metrics import mean_absolute_error, r2_score
 from support import experiment, make_clients, normed, run
 from torch import nn
 
@@ -110,3 +113,28 @@ def test_small_clients_share_a_batch_only_where_that_changes_nothing(model):
     trial = experiment(model=model, data=clients)
     apart = trial.replace(evaluation=covey.Evaluation(per_client=True)).evaluate(trial.initial_model())
     assert trial.evaluate(trial.initial_model()).items() <= apart.items()
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,)])
+@pytest.mark.parametrize("batch_size", [1, 7])
+def test_a_regressions_metrics_are_scikit_learns(shape, batch_size):
+    inputs = torch.randn(30, 4)
+    targets = 1000 + inputs[:, : max(shape, default=1)].reshape(30, *shape)
+    trial = experiment(
+        model=lambda: nn.Sequential(nn.Linear(4, max(shape, default=1)), *[nn.Flatten(0)] * (not shape)),
+        data={"a": (inputs[:9], targets[:9]), "b": (inputs[9:], targets[9:])},
+        loss="mse_loss",
+        metrics=["mae", "r2"],
+        evaluation=Evaluation(batch_size=batch_size),
+    )
+    metrics = trial.evaluate(model := trial.initial_model(), on="train")
+    pair = targets.double(), model(inputs).detach().double()
+    assert metrics["train_mae"] == pytest.approx(mean_absolute_error(*pair))
+    assert metrics["train_r2"] == pytest.approx(r2_score(*pair))
+
+
+def test_r2_needs_varying_targets_and_one_prediction_for_each():
+    r2, constant = covey.metrics.R2(), torch.full([7], 0.1)
+    assert math.isnan(r2.figures(r2.counts(torch.randn(7, 1), constant))["r2"])
+    with pytest.raises(covey.DataError, match="one prediction for each target"):
+        r2.counts(torch.randn(7, 2), constant)

@@ -122,3 +122,18 @@ def test_colour_is_never_dropped():
 def test_a_stored_store_of_format_2_has_the_channels_of_all_its_images():
     store = data.open(ROOT / "tests/formats/store-2")
     assert (pixels(store, "a")[0].tolist(), pixels(store, "b")[0].tolist()) == ([[[88] * 3]], [[[255, 0, 0]]])
+
+
+def test_folders_that_are_classes_make_one_client_in_each_split(tmp_path):
+    for split, name, shade in (("train", "cat", 10), ("train", "dog", 20), ("train", "dog", 30), ("test", "dog", 40)):
+        (tmp_path / split / name).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (1, 1), shade).save(tmp_path / split / name / f"{shade}.png")
+    for split, expected in (("train", [(10, 0), (20, 1), (30, 1)]), ("test", [(40, 1)])):
+        opened = data.open(tmp_path, split, folders="classes")
+        [batch] = opened.batches("all", 9, shuffle=False)
+        assert [*zip(batch["image"].flatten().tolist(), batch["label"].tolist(), strict=True)] == expected
+    assert list(data.open(tmp_path, "train").client_ids) == ["cat", "dog"]
+    (tmp_path / "test/dog/old").mkdir()
+    Image.new("L", (1, 1)).save(tmp_path / "test/dog/old/0.png")
+    with pytest.raises(covey.DataError, match="should all lie in <class>/"):
+        data.open(tmp_path, "train", folders="classes")

@@ -96,6 +96,7 @@ def test_an_amount_is_regressed_in_its_own_unit(amounts, init, tmp_path):
     assert init("rows.csv")["data"]["features"] == ["dose"]
     done = run(covey.load("experiment.toml").experiment, 30, tmp_path / "run")
     assert done.metrics["test_loss"] < amounts.var() / 20
+    assert done.metrics["test_r2"] > 0.9
     predicted = covey.open_run(tmp_path / "run").predict({"dose": DOSE[:5]})["prediction"]
     assert list(predicted) == pytest.approx(amounts[:5], abs=amounts.std() / 3)
 
@@ -105,11 +106,14 @@ def test_a_built_in_dataset(init):
     assert trained("experiment.toml", 30).metrics["test_accuracy"] > 0.5
 
 
-def test_pictures_of_many_sizes(init, tmp_path):
+@pytest.mark.parametrize(("above", "folders"), [("site{}", None), ("", "classes"), ("wrapper/train", "classes")])
+def test_pictures_of_many_sizes(above, folders, init, tmp_path):
     for number in range(40):
-        (folder := tmp_path / "photos" / f"site{number % 2}" / ("dark", "light")[number // 20]).mkdir(0o700, True, True)
+        folder = tmp_path / "photos" / above.format(number % 2) / ("dark", "light")[number // 20]
+        folder.mkdir(0o700, True, True)
         Image.new("RGB", (12 + number, 12), (number * 6,) * 3).save(folder / f"{number}.png")
-    assert init("photos")["model"] == {"kind": "cnn"}
+    table = init("photos")
+    assert (table["model"], table["data"].get("folders")) == ({"kind": "cnn"}, folders)
     assert trained("experiment.toml", 20).metrics["test_accuracy"] > 0.7
 
 

@@ -59,6 +59,12 @@ def listed(noun: str, items: Collection[object]) -> str:
     return f"{noun}{'s' * (len(items) > 1)} {', '.join(map(repr, islice(items, 5)))}{more}"
 
 
+def abridged(texts: Iterable[str], most: int) -> str:
+    """Joins the first `most` texts with commas, and adds "..." if there are more."""
+    first = list(islice(texts, most + 1))
+    return ", ".join(first[:most]) + ", ..." * (len(first) > most)
+
+
 def printable(value: object) -> str:
     """Returns a value as text with control characters escaped, since names from files must not drive a terminal."""
     text = format(value, "g") if isinstance(value, float) else str(value)

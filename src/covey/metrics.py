@@ -18,13 +18,48 @@ from covey.core.part import Count
 from covey.core.tree import logits_of, outline
 from covey.errors import DataError
 
-__all__ = ["AUPRC", "AUROC", "MultiLabel", "Perplexity", "top5"]
+__all__ = ["AUPRC", "AUROC", "R2", "MultiLabel", "Perplexity", "mae", "top5"]
 
 
 def top5(output: Tensor, target: Tensor) -> Tensor:
     """Whether the target has one of the five highest scores."""
     scores: Tensor = logits_of(output)
     return (scores.topk(min(5, scores.shape[1]), dim=1).indices == target.unsqueeze(1)).any(1)
+
+
+def mae(output: Tensor, target: Tensor) -> Tensor:
+    """A regression's absolute error, whose mean is reported."""
+    predictions, targets = _regressed("mae", output, target)
+    return (predictions - targets).abs()
+
+
+class R2(PooledMetric):
+    """`r2`: 1 - sum((y - prediction)^2) / sum((y - mean(y))^2). With several targets it is the mean of theirs.
+
+    It is undefined if a target has only one value.
+    """
+
+    def counts(self, output: Tensor, target: Tensor) -> Tensor:
+        """Returns each target's count, sum, sum of squares and sum of squared errors."""
+        predictions, targets = _regressed("R2", output, target)
+        return torch.stack([torch.ones_like(targets), targets, targets.square(), (predictions - targets).square()]).sum(
+            1
+        )
+
+    def figures(self, counts: Tensor) -> Mapping[str, float]:
+        count, total, squares, errors = counts
+        variation = squares - total.square() / count
+        return {"r2": (1 - errors / variation).where(variation > 1e-13 * squares, math.nan).mean().item()}
+
+
+def _regressed(metric: str, output: Any, target: Any) -> tuple[Tensor, Tensor]:
+    """Returns the predictions and the targets in float64, each as (examples, targets)."""
+    output = logits_of(output)
+    if not (
+        isinstance(output, Tensor) and isinstance(target, Tensor) and output.squeeze().shape == target.squeeze().shape
+    ):
+        raise DataError(f"{metric} takes one prediction for each target, and not {outline((output, target))}.")
+    return output.double().reshape(len(target), -1), target.double().reshape(len(target), -1)
 
 
 class MultiLabel(PooledMetric):

@@ -125,7 +125,7 @@ class Data(Reading, data.Supervised):
         ):
             raise DataError(
                 f"{site_data} is read as <client>/<image>, so its pictures have no class. If its folders are classes, "
-                "move them into one more folder, as <any name>/<class>/<image>."
+                "the plan's [data] needs folders = 'classes'. Or move them to <any name>/<class>/<image>."
             )
         splits = {name: as_site(data, site) if _has_clients(data) else data for name, data in splits.items()}
         train = splits["train"]

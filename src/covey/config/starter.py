@@ -14,13 +14,13 @@ from covey.config.sources import IN_MEMORY
 from covey.data.arguments import known_column
 from covey.data.catalog import CATALOG
 from covey.data.columnar import Columnar
-from covey.data.locating import listed
+from covey.data.locating import python_values
 from covey.data.numbering import class_names
 from covey.data.opening import Dataset
 from covey.data.overview import usual_label
 from covey.data.spelling import is_numeral, matching_names
 from covey.data.supervised import ROW_INDEX, statistics_of
-from covey.errors import DataError, SettingsError, printable
+from covey.errors import DataError, SettingsError, abridged, printable
 from covey.storage.folders import write_whole, writing
 from covey.tasks.pretrained.causal import USUAL_COLUMNS
 
@@ -43,7 +43,7 @@ class _Column:
     words: int = 0
 
     def add(self, batch: Any) -> None:
-        cells = [cell for cell in listed(batch) if cell is not None and cell == cell]
+        cells = [cell for cell in python_values(batch) if cell is not None and cell == cell]
         self.present, self.missing = self.present + len(cells), self.missing + len(batch) - len(cells)
         self.words += sum(len(cell.split()) for cell in cells) if self.is_text else 0
         if len(self.values) <= _MOST_CLASSES:
@@ -111,12 +111,16 @@ def _as_seen_from(file: Path, source: str) -> str:
 
 def _for_files(source: str, written_source: str, reading: Mapping[str, Any], label: str | None) -> str:
     dataset = Dataset(source, **reading)
-    train = dataset.open()
+    train, guessed = dataset.open(), []
+    if train.format == "image folders" and "label" not in train.columns and "folders" not in reading:
+        dataset = Dataset(source, **reading, folders="classes")
+        train, guessed = dataset.open(), [_line("folders", "classes", "each folder of pictures is taken for a class")]
     if label:
         label = known_column(matching_names([label], train.columns).get(label, label), train.columns)
     label = label or usual_label(train.columns)
     choices = _supervised(train, label, reading) if label else _language_model(train)
-    data = [_line("source", written_source), *(_line(key, value) for key, value in reading.items()), *choices.data]
+    data = [_line("source", written_source), *(_line(key, value) for key, value in reading.items())]
+    data += [*guessed, *choices.data]
     if not (len(dataset.splits) > 1 and dataset.find("test")):
         data.append(_line("test", 0.2, "this share of the examples is held out for evaluation"))
     return _text(data, choices, clients=len(train.client_ids), examples=int(train.sizes.sum()))
@@ -148,14 +152,9 @@ def _text(data: list[str], choices: _Choices, *, clients: int, examples: int) ->
 
 def _language_model(train: Columnar) -> _Choices:
     if not any(set(usual.names) <= train.columns.keys() for usual in USUAL_COLUMNS):
-        if train.format == "image folders":
-            raise DataError(
-                "These pictures have no class, since their folders are read as clients. If the folders are classes, "
-                "move them into one more folder, as [train/]<any name>/<class>/<image>."
-            )
         raise SettingsError(
             "Which column is to be predicted? Name it with --label. The data has: "
-            + ", ".join(map(printable, [*train.columns][:50]))
+            + abridged(map(printable, train.columns), 50)
         )
     return _pretrained("causal-lm", "HuggingFaceTB/SmolLM2-135M-Instruct", [], [])
 
@@ -212,7 +211,9 @@ def _supervised(train: Columnar, label: str, reading: Mapping[str, Any]) -> _Cho
         moments = [float(f"{mean:.6g}"), float(f"{deviation:.3g}")]
         model.append(_line("output_moments", moments, "the label's mean and deviation, to which the output is scaled"))
         client = ['optimizer = "adam"  # its steps do not depend on the scale of the loss', "lr = 0.003"]
-        return _Choices(data, model, [*client, "batch_size = 16", "epochs = 1"], ['loss = "mse_loss"'])
+        return _Choices(
+            data, model, [*client, "batch_size = 16", "epochs = 1"], ['loss = "mse_loss"', 'metrics = ["mae", "r2"]']
+        )
     top = ['metrics = ["auroc"]  # besides the loss and the accuracy'] * (len(target.values) == 2)
     return _Choices(data, model, ["lr = 0.05", "batch_size = 16", "epochs = 1"], top)
 

@@ -7,10 +7,10 @@ from itertools import combinations, islice, pairwise
 from typing import Any
 
 from covey.core import ClientId
-from covey.data.locating import CellError, abridged, cells, place_of
+from covey.data.locating import CellError, cells, place_of
 from covey.data.spelling import MISSING_WORDS, VAGUE_WORDS, folded, is_numeral, merge_spellings
 from covey.data.views import FederatedData
-from covey.errors import DataError
+from covey.errors import DataError, abridged
 
 logger = logging.getLogger("covey")
 

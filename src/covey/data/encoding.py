@@ -13,7 +13,7 @@ from torch import Tensor
 from covey.core import Batch, Key
 from covey.core.part import describe
 from covey.data.classes import Vocabulary, refuse_outliers
-from covey.data.locating import CellError, listed, locating, missing_cells
+from covey.data.locating import CellError, locating, missing_cells, python_values
 from covey.data.spelling import MISSING_WORDS, folded, is_numeral
 from covey.data.views import FederatedData, Mapped
 from covey.errors import DataError
@@ -91,7 +91,7 @@ class Encoder:
 
     def _positions(self, name: str, column: Any) -> Tensor:
         known = self.vocabularies[name]
-        return torch.tensor([known[value] for value in listed(column)])
+        return torch.tensor([known[value] for value in python_values(column)])
 
     def _feature(self, name: str, column: Any) -> Tensor:
         if name in self.vocabularies:
@@ -142,7 +142,7 @@ class Encoder:
                 column = np.array(self.folders, object)[column.numpy()]
             elif known and (settings.regression or settings.label_above is not None):
                 raise DataError(f"The label {label!r} has classes, so regression and label_above do not apply.")
-            values = listed(column)
+            values = python_values(column)
             if unknown := [value for value in values if value is not None and known[value] < 0]:
                 odd = next((value for value in unknown if not is_numeral(value)), unknown[0])
                 raise CellError(

@@ -1,8 +1,7 @@
 """Helps a message to name bad values, and finds their file and row."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import Any
 
 from covey.data.layers import root
@@ -25,13 +24,7 @@ def missing_cells(column: str) -> CellError:
     return CellError(message, column, lambda cell: cell is None)
 
 
-def abridged(texts: Iterable[str], most: int) -> str:
-    """Joins the first `most` texts with commas, and adds "..." if there are more."""
-    first = list(islice(texts, most + 1))
-    return ", ".join(first[:most]) + ", ..." * (len(first) > most)
-
-
-def listed(column: Any) -> list[Any]:
+def python_values(column: Any) -> list[Any]:
     """Returns a batch's column as Python values, with None for a missing one."""
     return [
         None if value != value else value for value in (column if isinstance(column, list | tuple) else column.tolist())
@@ -39,7 +32,7 @@ def listed(column: Any) -> list[Any]:
 
 
 def cells(data: FederatedData, name: str) -> Iterator[Any]:
-    return (value for batch in data.select([name]).pooled(4096, shuffle=False) for value in listed(batch[name]))
+    return (value for batch in data.select([name]).pooled(4096, shuffle=False) for value in python_values(batch[name]))
 
 
 def place_of(data: FederatedData, name: str, test: Test) -> str:

@@ -47,6 +47,8 @@ class Reading(Record):
     """The shapes of `tf.train.Example` features, which the files do not store."""
     ragged: Names = ()
     """`tf.train.Example` features whose length varies."""
+    folders: Literal["clients", "classes"] = "clients"
+    """What the top folders of pictures stand for. With classes, as in `ImageFolder`, there is one client."""
     image_size: tuple[Count, Count] | None = None
     """Resize encoded images to this height and width."""
 

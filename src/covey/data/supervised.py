@@ -14,7 +14,7 @@ from covey.data.arguments import known_column
 from covey.data.classes import MOST_CATEGORIES, Vocabulary, check_numbered, settle_categories, settle_classes
 from covey.data.encoding import Encoded, Encoder, as_numbers, may_be_number, not_finite, side_by_side
 from covey.data.layers import is_public, layers, root, source_digest
-from covey.data.locating import cells, listed, locating, place_of
+from covey.data.locating import cells, locating, place_of, python_values
 from covey.data.numbering import Renumbered, class_names, source_classes
 from covey.data.reading import Names
 from covey.data.spelling import is_numeral, matching_names
@@ -262,7 +262,7 @@ def statistics_of(
             )
         for name in categorical:
             try:
-                values[name].update(value for value in listed(batch[name]) if value is not None)
+                values[name].update(value for value in python_values(batch[name]) if value is not None)
             except TypeError:
                 raise DataError(f"{name!r} holds lists, so it cannot be a category or a class.") from None
             if len(values[name]) > MOST_CATEGORIES:

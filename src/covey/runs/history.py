@@ -138,7 +138,7 @@ def headline(names: Iterable[str]) -> str | None:
 
     AUROC and perplexity come before accuracy, since they are there only if a user or a task asked for them.
     """
-    names, best = list(names), ("auroc", "perplexity", "accuracy", "macro_average_precision")
+    names, best = list(names), ("auroc", "perplexity", "accuracy", "r2", "macro_average_precision")
     splits = sorted(evaluated_prefixes(names), key="train_".__eq__)
     known = [
         name

@@ -10,7 +10,7 @@ from torch import nn
 from covey.core import Part, PooledMetric
 from covey.core.types import Loss, Metric, Weighting
 from covey.data import FederatedData
-from covey.errors import DataError, SettingsError
+from covey.errors import DataError, SettingsError, abridged
 
 
 class Task(Part):
@@ -79,11 +79,7 @@ class Task(Part):
         for names in choices:
             if set(names) <= set(present):
                 return list(names)
-        has = (
-            f"has {', '.join(map(repr, present[:8]))}{' and more' * (len(present) > 8)}"
-            if present
-            else "has no named ones"
-        )
+        has = f"has {abridged(map(repr, present), 8)}" if present else "has no named ones"
         source = f"Use the source {self.dataset!r}, which `covey data download {self.dataset}` fetches. "
         raise DataError(
             f"The task {self.kind or type(self).__name__} needs the column{'s' * (len(choices[0]) > 1)} "

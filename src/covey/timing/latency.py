@@ -15,7 +15,7 @@ from torch import Tensor
 from covey import data
 from covey.core import ClientId, Key, Part
 from covey.core.part import NonNegative, Positive
-from covey.data.locating import listed as cells
+from covey.data.locating import python_values
 from covey.data.spelling import folded, matching_names
 from covey.errors import DataError, SettingsError, listed, suggest
 
@@ -89,7 +89,7 @@ def _read(file: Path) -> Mapping[str | None, Sequence[float]]:
         seconds = batch[columns["seconds"]]
         if not isinstance(seconds, Tensor) or not ((seconds >= 0) & seconds.isfinite()).all():
             raise DataError(f"In {file}, some seconds are missing, negative or not numbers. Fix or delete those rows.")
-        clients = map(folded, cells(batch[columns["client"]])) if "client" in columns else [None] * len(seconds)
+        clients = map(folded, python_values(batch[columns["client"]])) if "client" in columns else [None] * len(seconds)
         for client, value in zip(clients, seconds.tolist(), strict=True):
             times[client].append(value)
     return dict(times)

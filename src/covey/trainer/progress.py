@@ -27,7 +27,13 @@ def evaluation_metrics(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def show(metrics: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {'nan' if value is None else format(value, '.4g')}" for name, value in metrics.items())
+    return "  ".join(f"{name} {shown_value(name, value)}" for name, value in metrics.items())
+
+
+def shown_value(name: str, value: float | None) -> str:
+    if value is None:
+        return "nan"
+    return f"for {value:.0%} of examples" if name.endswith("_personalized") else f"{value:.4g}"
 
 
 @contextmanager

@@ -16,10 +16,9 @@ from covey.data.formats.fixed_records import CIFAR_NAME, IDX_NAME, open_cifar, o
 from covey.data.formats.image_folders import open_image_folders
 from covey.data.formats.listing import file_names, folders_in, is_split, list_files, place
 from covey.data.formats.speeches import open_speeches
-from covey.data.locating import abridged
 from covey.data.reading import Reading, Splits
 from covey.data.store.reader import MANIFEST, open_store
-from covey.errors import DataError
+from covey.errors import DataError, abridged
 
 logger = logging.getLogger("covey")
 
@@ -220,10 +219,11 @@ def _image_folders(path: Path, names: list[str], options: Reading) -> Splits:
     """Opens the pictures, below any lone folders that only wrap them, as an archive's top folder does."""
     if not path.is_dir() or not any("/" in name for name in names):
         raise DataError(
-            f"{path} holds pictures, but no folders of clients. Name a folder of [<split>/]<client>/[<class>/]<image>."
+            f"{path} holds pictures, but no folders of {options.folders}. Name a folder of "
+            "[<split>/]<client>/[<class>/]<image>, or of [<split>/]<class>/<image> with folders = 'classes'."
         )
-    below = names[0].count("/")
-    while len(inner := folders_in(path)) == 1 and below > 2 and not is_split(inner[0].name):
+    below, levels = names[0].count("/"), 2 if options.folders == "clients" else 1
+    while len(inner := folders_in(path)) == 1 and below > levels and not is_split(inner[0].name):
         path, below = inner[0], below - 1
     return open_image_folders(path, options)
 

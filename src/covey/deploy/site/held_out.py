@@ -18,7 +18,7 @@ from covey.core.tree import checksum, has_dense_rows, leaves
 from covey.data import FederatedData
 from covey.data.examples import Rows
 from covey.data.layers import root
-from covey.data.locating import listed
+from covey.data.locating import python_values
 from covey.data.spelling import folded
 
 _BITS = {"train": 1, "validation": 2, "test": 4}
@@ -79,4 +79,4 @@ def _cells(column: Any) -> list[bytes]:
     if isinstance(column, torch.Tensor) and column.ndim > 1:
         values: NDArray[Any] = column.float().flatten(1).numpy()
         return [row.tobytes() for row in values]
-    return [folded(cell).encode(errors="replace") for cell in listed(column)]
+    return [folded(cell).encode(errors="replace") for cell in python_values(column)]

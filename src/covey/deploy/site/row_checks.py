@@ -11,7 +11,7 @@ from covey.data import FederatedData
 from covey.data.classes import Vocabulary
 from covey.data.encoding import FAR, Encoded
 from covey.data.layers import is_public, layers
-from covey.data.locating import listed, place_of
+from covey.data.locating import place_of, python_values
 from covey.data.numbering import Renumbered, source_classes
 from covey.data.sites import Sites
 from covey.deploy.plan import PreparedPlan
@@ -56,7 +56,9 @@ def _check_columns(data: Encoded, *, is_training: bool) -> None:
             if isinstance(column := batch[name], torch.Tensor) and column.ndim == 1:
                 far[name] += int(((column.double() - means[0]).abs() > FAR * deviations[0]).sum())
         for name, vocabulary in known.items():
-            unknown[name].update(cell for cell in listed(batch[name]) if cell is not None and vocabulary[cell] < 0)
+            unknown[name].update(
+                cell for cell in python_values(batch[name]) if cell is not None and vocabulary[cell] < 0
+            )
         empty = {name for name in empty if _is_empty(batch[name])}
     for name, counts in unknown.items():
         if counts:
@@ -81,7 +83,9 @@ def _check_columns(data: Encoded, *, is_training: bool) -> None:
 
 def _is_empty(column: Any) -> bool:
     return (
-        bool(column.isnan().all()) if isinstance(column, torch.Tensor) else all(cell is None for cell in listed(column))
+        bool(column.isnan().all())
+        if isinstance(column, torch.Tensor)
+        else all(cell is None for cell in python_values(column))
     )
 
 

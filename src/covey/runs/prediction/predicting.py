@@ -16,10 +16,10 @@ from covey.core.randomness import forked_globals
 from covey.core.references import users_traceback
 from covey.core.tree import logits_of, map_tensors, outline
 from covey.data.encoding import FAR, Encoder
-from covey.data.locating import CellError, abridged, listed
+from covey.data.locating import CellError, python_values
 from covey.engine.losses import Outputs
 from covey.engine.objective import call
-from covey.errors import DataError, SettingsError
+from covey.errors import DataError, SettingsError, abridged
 from covey.runs.prediction.interface import INPUTS
 from covey.runs.prediction.preprocessing import Preprocessing
 from covey.runs.prediction.rows import RawBatch, Request, read_rows
@@ -88,7 +88,7 @@ def _results(
             results = results_of(model, inputs, preprocessing.interface.outputs)
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             absent = [name for name in preprocessing.columns if name not in columns and not batch.is_prepared]
-            lack = f" The rows have no {', '.join(map(repr, absent[:5]))}." if absent else ""
+            lack = f" The rows have no {abridged(map(repr, absent), 5)}." if absent else ""
             raise DataError(f"The model cannot take {outline(inputs)}.{lack}\n{users_traceback(error)}") from error
     if len(results) != batch.rows:
         raise SettingsError(f"The model gives {len(results)} rows for {batch.rows} examples. Use run.model.")
@@ -104,7 +104,7 @@ def _filled(values: Any) -> Any:
 def _locate(error: CellError, batches: Iterable[RawBatch]) -> str:
     """Names the first bad cell. It may be in a later batch, since one such cell makes its whole column text."""
     for batch in batches:
-        for row, cell in enumerate(listed(batch.columns.get(error.column, []))):
+        for row, cell in enumerate(python_values(batch.columns.get(error.column, []))):
             if not isinstance(cell, list) and error.test(cell):
                 return f"{batch.where(row)} has {cell!r}: "
     return ""
@@ -146,7 +146,7 @@ class _RowWarnings:
                 is_far = (values.double() - mean).abs() > FAR * deviation
                 self.count(f"{name!r} over {FAR} deviations from the training mean, {mean:.4g}", is_far.numpy(), batch)
             if known := self._categories.get(name):
-                for row, value in enumerate(listed(values)):
+                for row, value in enumerate(python_values(values)):
                     if value is not None and known[value] < 0:
                         seen = self._unseen[name]
                         seen[value if value in seen or len(seen) < _MOST_NAMED else "..."] += 1

@@ -20,7 +20,7 @@ from covey.data.layers import layers, root
 from covey.data.numbering import class_names
 from covey.data.supervised import target_names
 from covey.engine.losses import Outputs
-from covey.errors import CoveyError, DataError, SettingsError
+from covey.errors import CoveyError, DataError, SettingsError, abridged
 from covey.runs.prediction.interface import INPUTS, TARGETS, Column, Interface, carried_over, raw_columns
 from covey.tasks import Task
 
@@ -113,7 +113,7 @@ class Preprocessing:
             raise
         except Exception as error:
             absent = [name for name in self.columns if name not in batch]
-            advice = f" They lack {', '.join(map(repr, absent[:5]))}. A label may have any valid value." * bool(absent)
+            advice = f" They lack {abridged(map(repr, absent), 5)}. A label may have any valid value." * bool(absent)
             raise DataError(
                 f"The run's preprocessing failed on these rows.{advice}\n{users_traceback(error)}"
             ) from error

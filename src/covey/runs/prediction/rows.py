@@ -19,12 +19,11 @@ from covey.data import FederatedData, images
 from covey.data.clients import as_federated
 from covey.data.formats.listing import list_files
 from covey.data.formats.recognition import find_files
-from covey.data.locating import abridged, listed
+from covey.data.locating import python_values
 from covey.data.opening import Dataset, explained, is_hugging_face
 from covey.data.reading import Reading
 from covey.data.spelling import matching_names
-from covey.errors import DataError, SettingsError, suggest
-from covey.errors import listed as listed_items
+from covey.errors import DataError, SettingsError, abridged, listed, suggest
 from covey.runs.prediction.interface import INPUTS, TARGETS, Column
 from covey.runs.prediction.preprocessing import Columns, Preprocessing, steps_of
 
@@ -162,7 +161,7 @@ def _from_path(given: Any, request: Request) -> Iterator[RawBatch]:
     pictures = [name for name in names if Path(name).suffix.lower() in images.SUFFIXES]
     if pictures and (request.picture or len(pictures) == len(names)):
         if others := sorted({*names} - {*pictures}):
-            logger.warning("Left out the %s, of no known picture format.", listed_items("file", others))
+            logger.warning("Left out the %s, of no known picture format.", listed("file", others))
         return _from_pictures([root / name for name in pictures], [str(path)] if path.is_file() else pictures, request)
     with explained():
         if found := find_files(path, request.reading).tables:
@@ -215,13 +214,13 @@ def _from_data(data: FederatedData, request: Request) -> Iterator[RawBatch]:
             kept: Columns = {"client": [client] * rows} if len(data.client_ids) > 1 else {}
             if isinstance(batch, Mapping):
                 names = request.matched({"client": None, **batch}, "The data")
-                kept |= {name: listed(batch[names[name]]) for name in request.keep if names[name] in batch}
+                kept |= {name: python_values(batch[names[name]]) for name in request.keep if names[name] in batch}
                 columns = {name: batch[names[name]] for name in request.columns if name in names}
                 yield RawBatch(columns if is_named else {INPUTS: batch}, rows, where, kept)
             elif set(request.keep) - {"client", TARGETS}:
                 raise SettingsError(f"Of data without named columns only 'client' and {TARGETS!r} can be kept.")
             else:
-                kept |= {TARGETS: listed(batch[1])} if TARGETS in request.keep else {}
+                kept |= {TARGETS: python_values(batch[1])} if TARGETS in request.keep else {}
                 yield RawBatch({INPUTS: batch[0]}, rows, where, kept, is_prepared=is_named or has_steps)
 
 

@@ -22,7 +22,7 @@ from covey.data.columns import Decoder, meaning, tensor_array, tensor_field
 from covey.data.formats.tables.files import read_part, reasons_to_leave_out
 from covey.data.formats.tables.part import Part, column_of
 from covey.data.formats.tables.spool import Spool
-from covey.data.locating import listed
+from covey.data.locating import python_values
 from covey.data.opening import explained
 from covey.errors import DataError, printable
 from covey.runs.prediction.interface import INPUTS
@@ -170,7 +170,7 @@ def _batches(parts: Iterable[Part], request: Request, origins: Sequence[str]) ->
                 columns = decoder(table.select(decoder.schema.names).to_batches()[0], where) if decoder.schema else {}
                 columns |= {name: request.decoded(name, table[name].to_pylist(), where) for name in pictures}
                 known = {"file": [places[file] for file in at[:, 0]], "row": at[:, 1]}
-                copied = {name: listed(columns[name]) if name in columns else known[name] for name in kept}
+                copied = {name: python_values(columns[name]) if name in columns else known[name] for name in kept}
                 yield RawBatch(_model_columns(columns, request, where), len(table), where, copied)
 
 

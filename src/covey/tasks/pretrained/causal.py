@@ -18,7 +18,7 @@ from covey.core.tree import logits_of
 from covey.core.types import Loss, Metric, Weighting
 from covey.data import FederatedData
 from covey.data.reading import Names
-from covey.errors import DataError, SettingsError
+from covey.errors import DataError, SettingsError, abridged
 from covey.metrics import Perplexity
 from covey.tasks.pretrained.chat import Messages, Span, are_messages, as_messages, rendered
 from covey.tasks.pretrained.tokens import TextEncoder, TextTask, as_text, padded
@@ -98,7 +98,7 @@ class CausalLM(TextTask):
         columns = next((choice for choice in self._choices if set(choice.names) <= set(present)), None)
         if columns is None:
             wanted = ", or ".join(" and ".join(map(repr, choice.names)) for choice in self._choices)
-            has = ", ".join(map(repr, present[:8])) or "no named ones"
+            has = abridged(map(repr, present), 8) or "no named ones"
             raise DataError(
                 f"The task causal-lm needs the column {wanted}. The data has {has}. "
                 'Name yours in the task, as in text = "body", or prompt = "question" and completion = "answer".'

@@ -17,7 +17,7 @@ from covey.data import FederatedData
 from covey.data.classes import MOST_CATEGORIES, Vocabulary, refuse_outliers, settle_classes
 from covey.data.encoding import as_numbers
 from covey.data.examples import Rows
-from covey.data.locating import CellError, cells, listed, locating, missing_cells
+from covey.data.locating import CellError, cells, locating, missing_cells, python_values
 from covey.data.numbering import class_names
 from covey.data.reading import Names
 from covey.data.spelling import folded, is_numeral
@@ -49,7 +49,7 @@ class _Labels:
         return indices
 
     def __call__(self, batch: Mapping[str, Any]) -> Tensor:
-        values, name = listed(batch[self.column]), self.column
+        values, name = python_values(batch[self.column]), self.column
         indices = [self._indices[self.names.get(value, value)] for value in values]
         if -1 in indices:
             if (odd := values[indices.index(-1)]) is None:
