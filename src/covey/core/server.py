@@ -125,6 +125,9 @@ class Dispatch:
 class Timing(Stateful):
     """Decides when clients train, and so which updates each round takes."""
 
+    updates_setting: ClassVar[str] = "sampler.cohort"
+    """The setting that decides how many updates a round takes, for error messages."""
+
     @abstractmethod
     def dispatch(self, round: int, population: Population, state: State) -> Dispatch: ...
 
@@ -142,6 +145,11 @@ class Timing(Stateful):
     def most_versions(self) -> int:
         """How many older models the server may have to keep."""
         return 0
+
+    @property
+    def staleness_discount(self) -> float:
+        """The exponent with which stale updates are scaled down. See `Dispatch.discount`."""
+        return 0.0
 
     def updates(self, cohort: int) -> int:
         """Returns how many updates a round takes, given the sampler's expected cohort."""

@@ -56,7 +56,7 @@ def check_timing(
         )
     if isinstance(aggregator, SecureMean):
         raise SettingsError(f"A secure sum's clients mask with one another, so they must be known beforehand. {advice}")
-    if rule.sums_updates and getattr(timing, "discount", None):
+    if rule.sums_updates and timing.staleness_discount:
         raise SettingsError(
             f"{name_of(rule)} needs the exact sum of the updates, also of stale ones. Set timing.discount=0."
         )

@@ -265,7 +265,7 @@ class ExperimentSettings(Record):
                     "of a secure sum. Leave it out."
                 )
         if not promised(self.aggregator, "linear") and (why := self.aggregator.objection(senders)):
-            setting = "timing.buffer" if hasattr(self.timing, "buffer") else "sampler.cohort"
+            setting = (self.timing or Timing).updates_setting
             raise SettingsError(f"{why}, even if all of a round's clients answer. Raise {setting} or lower f.")
         if self.attack:
             self._check_named_clients(self.attack, population)

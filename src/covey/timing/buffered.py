@@ -30,6 +30,7 @@ class Buffered(Clocked):
     """
 
     kind: ClassVar[str] = "buffered"
+    updates_setting: ClassVar[str] = "timing.buffer"
     concurrency: Count
     buffer: Count = 10
     discount: NonNegative = 0.5
@@ -51,6 +52,10 @@ class Buffered(Clocked):
     @property
     def most_versions(self) -> int:
         return min(self.most_staleness, self.concurrency)
+
+    @property
+    def staleness_discount(self) -> float:
+        return self.discount
 
     def updates(self, cohort: int) -> int:
         return self.buffer

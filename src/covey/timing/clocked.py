@@ -79,7 +79,7 @@ class Clocked(Timing):
         metrics |= {"dropped": len(finished) - len(staleness)} if len(finished) > len(staleness) else {}
         metrics |= {"staleness": fmean(staleness.values())} if self.most_staleness and staleness else {}
         state = {"clock": torch.tensor(clock or 0.0, dtype=torch.float64), "trips": torch.tensor(trips)}
-        return Dispatch(finished, list(staleness), state, metrics, staleness, getattr(self, "discount", 0.0))
+        return Dispatch(finished, list(staleness), state, metrics, staleness, self.staleness_discount)
 
     def _seconds(self, client: ClientId, round: int, population: Population) -> float:
         if isinstance(latency := self.latency, Latency):
