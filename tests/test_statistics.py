@@ -14,8 +14,8 @@ from support import run, wait_until
 import covey
 from covey.deploy.plan import Plan
 from covey.deploy.statistics.page import as_page, differences
-from covey.deploy.statistics.pooling import completed, spelt_alike
-from covey.deploy.statistics.summary import summarize
+from covey.deploy.statistics.pooling import completed, moments_of_others, spelt_alike
+from covey.deploy.statistics.summary import Column, Summary, summarize
 
 DRAFT = {
     "federation": {"sites": ["north", "south"]},
@@ -124,6 +124,38 @@ def test_disagreements_are_found_and_names_stay_text(federation):
     assert not {"age", "cured"} & {column for column, *_ in found}
     assert completed(plan, summaries)["data.features"] == ["age", "sex", "weight"]
     assert b"<b>f" not in as_page(summaries, "cured", differences(summaries, "cured"), "title", [])
+
+
+def with_column(columns, rows=100):
+    return {site: Summary(terms={}, min_count=5, rows=rows, columns={"x": column}) for site, column in columns.items()}
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 7])
+def test_each_site_is_compared_with_the_pooled_rows_of_the_others(count):
+    rng = np.random.default_rng(count)
+    values = {str(site): rng.normal(site or 1e12, 1, 100 - 9 * site) for site in range(count)}
+    columns = {site: Column(missing=100 - len(x), moments=[(x.mean(), x.std())]) for site, x in values.items()}
+    summaries = with_column(columns)
+    others = moments_of_others(summaries, columns)
+    for site in values:
+        rest = np.concatenate([x for other, x in values.items() if other != site])
+        assert others[site] == pytest.approx((rest.mean(), rest.std()), rel=1e-6)
+    columns["last"] = Column(missing=90)
+    usual = np.median([0.09 * site for site in range(count)])
+    expected = ("x", "last", f"is missing in 90% of rows, and elsewhere in {usual:.0%}")
+    assert expected in differences(with_column(columns), "label")
+
+
+def test_a_values_share_elsewhere_leaves_out_the_sites_that_hold_its_count_back():
+    counts = {"a": [("F", 90)], "b": [("f", 20)], "c": [("f", None)], "d": []}
+    summaries = with_column({site: Column(values=values) for site, values in counts.items()})
+    assert differences(summaries, "label") == [("x", "a", "is F in 90% of rows, and elsewhere in 10%")]
+
+
+def test_a_constant_is_no_difference_and_unequal_shapes_still_give_a_page():
+    assert not differences(with_column(dict.fromkeys("abcd", Column(moments=[(0.1, 0)])), rows=7), "label")
+    summaries = with_column({"a": Column(moments=[(0, 1)]), "b": Column(shape=(2,), moments=[(0, 1), (0, 1)])})
+    assert as_page(summaries, "label", differences(summaries, "label"), "title", [])
 
 
 def test_labels_written_in_two_ways_give_no_plan(federation):

@@ -1,6 +1,8 @@
 """Shows the sites' summaries: one site's as text, and all of them side by side on a page."""
 
 import functools
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from statistics import median
@@ -9,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from covey.data.spelling import folded
-from covey.deploy.statistics.pooling import Summaries, column_at_each, disjoint_sites, pooled_moments, pooled_values
+from covey.deploy.statistics.pooling import Summaries, column_at_each, disjoint_sites, moments_of_others, pooled_values
 from covey.deploy.statistics.summary import Column, Summary
 from covey.errors import printable
 from covey.reports.page import html_page, html_picture
@@ -21,8 +23,10 @@ if TYPE_CHECKING:
 
 _HELD_BACK = "held back"
 _MOST_FIGURES, _MOST_ROWS, _MOST_VALUES = 36, 500, 20
-_SHIFT, _MORE_MISSING, _OTHER_SHARES = 1.0, 0.2, 0.3
-"""What counts as differing: a mean by so many of the others' deviations, and the missing or other shares by so much."""
+_SHIFT = 1.0
+"""A site's mean is flagged if it is over this many of the other sites' standard deviations from theirs."""
+_MORE_MISSING, _OTHER_SHARES = 0.2, 0.3
+"""A site's share of missing cells, or of one value, is flagged if it exceeds the other sites' by this much."""
 
 
 def as_text(summary: Summary, label: str) -> str:
@@ -63,17 +67,20 @@ def differences(summaries: Summaries, label: str) -> list[tuple[str, str, str]]:
 
 def _differences(summaries: Summaries, columns: Mapping[str, Column]) -> Iterator[tuple[str, str]]:
     yield from ((site, "is absent, so the plan leaves it out") for site in summaries if site not in columns)
+    if len(columns) < 2:
+        return
     if pair := disjoint_sites(columns):
         yield pair[1], f"shares no value with {pair[0]}: {pooled_values([columns[pair[1]]])[:8]}"
     missing = {site: (column.missing or 0) / summaries[site].rows for site, column in columns.items()}
-    for site, column in columns.items() if len(columns) > 1 else ():
-        others = {other: each for other, each in columns.items() if other != site}
+    usual_missing, other_shares = _medians_of_others(missing), _shares_at_others(summaries, columns)
+    other_moments = moments_of_others(summaries, columns)
+    for site, column in columns.items():
         if missing[site] >= 1:
             yield site, "is empty, so this site cannot join with it"
-        elif missing[site] > (usual := median(map(missing.__getitem__, others))) + _MORE_MISSING:
-            yield site, f"is missing in {missing[site]:.0%} of rows, and elsewhere in {usual:.0%}"
-        if column.moments and not column.shape and (rest := pooled_moments(summaries, others)):
-            (mean, deviation), [other_mean], [other_deviation] = column.moments[0], *rest
+        elif missing[site] > usual_missing[site] + _MORE_MISSING:
+            yield site, f"is missing in {missing[site]:.0%} of rows, and elsewhere in {usual_missing[site]:.0%}"
+        if column.moments and site in other_moments:
+            (mean, deviation), (other_mean, other_deviation) = column.moments[0], other_moments[site]
             if not deviation and other_deviation:
                 yield site, f"is always {mean:g}, and elsewhere {other_mean:.4g} ± {other_deviation:.3g}"
             elif abs(mean - other_mean) > _SHIFT * other_deviation:
@@ -81,19 +88,36 @@ def _differences(summaries: Summaries, columns: Mapping[str, Column]) -> Iterato
         if column.values is None and not column.moments and missing[site] < 1:
             yield site, "has its mean held back, so the plan's is that of the other sites"
         for value, count in column.values or ():
-            share, elsewhere = (count or 0) / summaries[site].rows, _share(summaries, others, value)
+            share, elsewhere = (count or 0) / summaries[site].rows, other_shares.get((site, folded(value)))
             if elsewhere is not None and share > elsewhere + _OTHER_SHARES:
                 yield site, f"is {printable(value)} in {share:.0%} of rows, and elsewhere in {elsewhere:.0%}"
 
 
-def _share(summaries: Summaries, columns: Mapping[str, Column], value: Any) -> float | None:
-    """Returns the value's share at the sites that do not hold its count back. One that does not name it has few."""
-    counts = {
-        site: {folded(each): count for each, count in column.values or ()}.get(folded(value), 0)
-        for site, column in columns.items()
+def _medians_of_others(values: Mapping[str, float]) -> dict[str, float]:
+    """Returns, for each site, the median of the other sites' values. Only the middle three or four can matter."""
+    trimmed = max(0, (len(values) - 3) // 2)
+    middle = sorted(values.values())[trimmed : len(values) - trimmed]
+    places = {site: min(bisect_left(middle, value), len(middle) - 1) for site, value in values.items()}
+    return {site: median(middle[:place] + middle[place + 1 :]) for site, place in places.items()}
+
+
+def _shares_at_others(summaries: Summaries, columns: Mapping[str, Column]) -> dict[tuple[str, str], float]:
+    """Returns, by site and folded value, that value's share of the other sites' rows.
+
+    Sites that hold its count back are left out. A site that does not list the value has few of it, and counts as 0.
+    """
+    counts = {site: {folded(value): count for value, count in column.values or ()} for site, column in columns.items()}
+    all_rows, totals, held_back_rows = sum(summaries[site].rows for site in columns), Counter[str](), Counter[str]()
+    for site in columns:
+        for value, count in counts[site].items():
+            totals[value] += count or 0
+            held_back_rows[value] += summaries[site].rows if count is None else 0
+    return {
+        (site, value): (totals[value] - count) / rows
+        for site in columns
+        for value, count in counts[site].items()
+        if count is not None and (rows := all_rows - held_back_rows[value] - summaries[site].rows)
     }
-    known = {site: count for site, count in counts.items() if count is not None}
-    return sum(known.values()) / sum(summaries[site].rows for site in known) if known else None
 
 
 def as_page(

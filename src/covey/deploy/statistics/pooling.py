@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import combinations
-from typing import Any, TypeAlias
+from functools import reduce
+from itertools import accumulate, combinations
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -54,15 +55,47 @@ def pooled_values(columns: Iterable[Column]) -> list[Any]:
     return sorted(int(value) if value.is_integer() else value for value in values.values())
 
 
+class _Moments(NamedTuple):
+    """The mean and the variance of some rows: numbers, or arrays with an entry for each channel."""
+
+    rows: int = 0
+    mean: Any = 0.0
+    variance: Any = 0.0
+
+    @classmethod
+    def of(cls, column: Column, summary: Summary) -> "_Moments":
+        means, deviations = np.array(column.moments).T
+        return cls(max(1, summary.rows - (column.missing or 0)), means, deviations**2)
+
+    def merged(self, other: "_Moments") -> "_Moments":
+        """Returns the moments of both together: the variance within each, plus that between them."""
+        if not (self.rows and other.rows):
+            return self if self.rows else other
+        rows, gap = self.rows + other.rows, other.mean - self.mean
+        share = other.rows / rows
+        variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * gap**2
+        return _Moments(rows, self.mean + share * gap, variance)
+
+
 def pooled_moments(summaries: Summaries, columns: Mapping[str, Column]) -> tuple[list[float], list[float]] | None:
-    """Returns the means and deviations of all rows together: the variance within sites plus that between them."""
-    known = {site: column for site, column in columns.items() if column.moments}
-    if not known:
-        return None
-    weights = [max(1, summaries[site].rows - (column.missing or 0)) for site, column in known.items()]
-    means, deviations = np.array([column.moments for column in known.values()]).transpose(2, 0, 1)
-    mean = np.average(means, 0, weights)
-    return mean.tolist(), np.sqrt(np.average(deviations**2 + (means - mean) ** 2, 0, weights)).tolist()
+    """Returns the means and deviations of all sites' rows together, or None if all sites hold them back."""
+    sites = (_Moments.of(column, summaries[site]) for site, column in columns.items() if column.moments)
+    pooled = reduce(_Moments.merged, sites, _Moments())
+    return (pooled.mean.tolist(), np.sqrt(pooled.variance).tolist()) if pooled.rows else None
+
+
+def moments_of_others(summaries: Summaries, columns: Mapping[str, Column]) -> dict[str, tuple[float, float]]:
+    """Returns, for each site that shows a scalar column's moments, the other sites' pooled mean and deviation.
+
+    It merges the sites before and after each one. Subtracting a site from the total would lose all precision just when
+    it matters, which is when that site is far from the rest.
+    """
+    sites = [site for site, column in columns.items() if column.moments and not column.shape]
+    moments = [_Moments.of(columns[site], summaries[site]) for site in sites]
+    before = accumulate(moments[:-1], _Moments.merged, initial=_Moments())
+    after = reversed(list(accumulate(reversed(moments[1:]), _Moments.merged, initial=_Moments())))
+    others = zip(sites, map(_Moments.merged, before, after), strict=False)
+    return {site: (float(rest.mean[0]), float(rest.variance[0]) ** 0.5) for site, rest in others if rest.rows}
 
 
 def disjoint_sites(columns: Mapping[str, Column]) -> tuple[str, str] | None:
@@ -136,14 +169,14 @@ def _encoding(plan: Plan, summaries: Summaries) -> tuple[dict[str, Any], tuple[i
 
 
 def _require_one_unit(name: str, summaries: Summaries, columns: Mapping[str, Column]) -> None:
+    others = moments_of_others(summaries, columns)
     for site, column in columns.items():
-        others = pooled_moments(summaries, {other: each for other, each in columns.items() if other != site})
-        if column.moments and others and not column.shape:
-            (mean, _), ([other_mean], [deviation]) = column.moments[0], others
+        if column.moments and site in others:
+            (mean, _), (other_mean, deviation) = column.moments[0], others[site]
             if deviation and abs(mean - other_mean) > FAR * deviation:
                 raise DataError(
                     f"The mean of {name!r} is {mean:.4g} at {site!r}, and {other_mean:.4g} ± {deviation:.3g} "
-                    "elsewhere. Write it in one unit, or if that is so, state its moments."
+                    "elsewhere. Write it in one unit, or if the difference is real, state its moments."
                 )
 
 
