@@ -4,7 +4,7 @@ import functools
 import gc
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from http.client import HTTPException
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 from covey.core import ClientId
 from covey.core.digest import Digest
 from covey.core.part import describe
+from covey.core.types import Split
 from covey.deploy.credentials import Credentials
 from covey.deploy.plan import Plan, PreparedPlan
 from covey.deploy.protocol import (
@@ -137,6 +138,10 @@ def status(url: str, *, identity: StrPath = "identity", proxy: str | None = None
         return dict(json.loads(connection.ask_with_retries("GET", "/status")))
 
 
+def _sizes_text(sizes: Mapping[Split, int]) -> str:
+    return ", ".join(f"{size:,} {split}" for split, size in sizes.items())
+
+
 class _Site:
     def __init__(
         self,
@@ -149,7 +154,7 @@ class _Site:
     ) -> None:
         self._enter_run, self._run_id = enter, ""
         self._connection, self._runner, self._model, self._client = connection, runner, model, client
-        self._join_request = JoinRequest(terms=plan.terms, sizes=runner.told_sizes, versions=library_versions())
+        self._join_request = JoinRequest(terms=plan.terms, sizes=runner.reported_sizes, versions=library_versions())
         self._unsent: tuple[SiteTask, Message] | None = None
 
     def run(self) -> SiteTask | None:
@@ -175,8 +180,9 @@ class _Site:
             self._enter_run(reply.run)
             self._unsent = None
         self._connection.headers[SESSION], self._run_id, self._model.broadcast = reply.session, reply.run, None
-        sizes = ", ".join(f"{size:,} {split}" for split, size in request.sizes.items())
-        logger.info("Joined as %r, with %s examples.", self._client, sizes)
+        logger.info("Joined as %r, with %s examples.", self._client, _sizes_text(self._runner.sizes))
+        if request.sizes != self._runner.sizes:
+            logger.info("In place of those numbers, the aggregator was told %s.", _sizes_text(request.sizes))
         if differing := other_versions(request.versions, reply.versions):
             logger.warning("This site has %s, so its results may differ from a simulation's.", differing)
 

@@ -84,13 +84,16 @@ class TaskRunner:
         self._masker = Masker(credentials, list(plan.sites), folder)
 
     @property
-    def told_sizes(self) -> dict[Split, int]:
-        """What the aggregator learns of the site's numbers of examples."""
+    def sizes(self) -> dict[Split, int]:
+        return {cast(Split, split): data.size(self._site) for split, data in self._job.splits.items()}
+
+    @property
+    def reported_sizes(self) -> dict[Split, int]:
+        """The sizes as the aggregator is told them: rounded up under a secure sum, and without withheld splits."""
         is_rounded = self._secure and not needs_sizes(self._job)
-        sizes = {cast(Split, split): data.size(self._site) for split, data in self._job.splits.items()}
         return {
             split: rounded_size(size) if is_rounded else size
-            for split, size in sizes.items()
+            for split, size in self.sizes.items()
             if split == "train" or self._shows_metrics(split)
         }
 
