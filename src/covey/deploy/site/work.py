@@ -1,9 +1,10 @@
 """Runs the aggregator's tasks at a site, on the downloaded model and the site's saved client state."""
 
+import functools
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import cast
 
@@ -105,18 +106,21 @@ class TaskRunner:
         is_masked = self._secure and task.kind != "done" and (task.kind == "update" or not self._evaluation.per_client)
         if bool(task.phase) != bool(is_masked):
             raise wire.MalformedMessage(f"it asks for {task.kind} {'with' if task.phase else 'without'} a secure sum")
+        model = cast(Broadcast, broadcast)
+        model_digest = functools.cache(lambda: _digest(model_tensors(model)))  # the masks and the ledger both need it
         tensors: Mapping[str, Tensor]
         if self._secure and is_masked:
             graph = self._secure.graph(task.round, is_training=task.kind == "update")
             context = SumContext(self._folder.run, task.work, graph)
-            model = cast(Broadcast, broadcast)
-            work = Work(lambda: _digest(model_tensors(model)), lambda: self._input(task, model, graph))
+            work = Work(model_digest, lambda: self._input(task, model, graph, model_digest))
             result, tensors = self._masker.answer(task, context, work)
+        elif task.kind == "update":
+            result, tensors = self._update(task, model, model_digest)
+        elif task.kind == "done":
+            self._save_model(task, model)
+            result, tensors = Result(), {}
         else:
-            assert broadcast
-            result, tensors = {"update": self._update, "done": self._save_model}.get(task.kind, self._metrics)(
-                task, broadcast
-            )
+            result, tensors = self._metrics(task, model)
         if reason := result.objection or (result.flaw if task.phase else None):
             logger.warning("Round %d: this site takes no further part in the secure sum: %s.", task.round, reason)
         return wire.Message(result.model_dump(exclude_defaults=True), tensors)
@@ -126,20 +130,23 @@ class TaskRunner:
         per_example = self._job.per_example
         return self._policy.show_metrics and (not per_example or split in per_example.public)
 
-    def _update(self, task: SiteTask, broadcast: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
-        result, update = self._train(task, broadcast)
+    def _update(
+        self, task: SiteTask, broadcast: Broadcast, model_digest: Callable[[], str]
+    ) -> tuple[Result, Mapping[str, Tensor]]:
+        result, update = self._train(task, broadcast, model_digest)
         if not update:
             return result, {}
-        return result.model_copy(
-            update={"weight": update.weight, "totals": Result.totals_of(update.metrics)}
-        ), update.tensors
+        totals = Result.totals_of(update.metrics)
+        return result.model_copy(update={"weight": update.weight, "totals": totals}), update.tensors
 
     def _metrics(self, task: SiteTask, broadcast: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
         if not (scores := self._evaluate(task, broadcast)):
             return Result(), {}
         return Result(totals=Result.totals_of(scores[0])), storable(scores[1])
 
-    def _input(self, task: SiteTask, broadcast: Broadcast, graph: MaskGraph) -> tuple[Result, Integers]:
+    def _input(
+        self, task: SiteTask, broadcast: Broadcast, graph: MaskGraph, model_digest: Callable[[], str]
+    ) -> tuple[Result, Integers]:
         """Trains or evaluates for a secure sum, and encodes all that there is to tell."""
         assert self._secure
         encoding, allowance = self._secure.encoding(graph, task.relayed.capacity), self._secure.allowance(self._site)
@@ -148,13 +155,15 @@ class TaskRunner:
             return (Result(), encoding.encode_scores(*scores)) if scores else (Result(flaw="no examples"), {})
         if not allowance == task.relayed.allowance <= task.relayed.capacity:
             return Result(flaw="its data changed within the round"), {}
-        result, update = self._train(task, broadcast)
+        result, update = self._train(task, broadcast, model_digest)
         if not (update := update or self._secure.stand_in()):
             return result, {}
         message = encoding.encode_update(update, allowance) | encoding.encode_metrics(update.metrics)
         return Result(keeps_state=result.keeps_state), message
 
-    def _train(self, task: SiteTask, broadcast: Broadcast) -> tuple[Result, Update | None]:
+    def _train(
+        self, task: SiteTask, broadcast: Broadcast, model_digest: Callable[[], str]
+    ) -> tuple[Result, Update | None]:
         """Returns the update with the metrics that may be shown, or None if the result has a flaw."""
         self._limit.require(task.round)
         if task.rejected:
@@ -170,18 +179,16 @@ class TaskRunner:
         if update.error:
             logger.warning("Round %d: %s", task.round, update.error)
         flaw = "failed" if update.error else fault(update)
-        if ledger and not ledger.release(
-            f"{task.counted} {_digest(model_tensors(broadcast))} {_digest(update.tensors)}"
-        ):
+        if ledger and not ledger.release(f"{task.counted} {model_digest()} {_digest(update.tensors)}"):
             flaw = "it has released another update for this round"
         if flaw:
             return Result.parse({"flaw": flaw}), None
         if state:
             self._folder.write_state(task.round, state)
             self._prune(task)
-        return Result(keeps_state=bool(state)), update if self._shows_metrics("train") else replace(
-            update, metrics=MetricSums()
-        )
+        if not self._shows_metrics("train"):
+            update = replace(update, metrics=MetricSums())
+        return Result(keeps_state=bool(state)), update
 
     def _evaluate(self, task: SiteTask, broadcast: Broadcast) -> tuple[MetricSums, dict[str, Tensor]] | None:
         """Returns the site's sums and counts, or None if it shows none."""
@@ -223,13 +230,12 @@ class TaskRunner:
     def _summary(self, split: str, scores: Scores, fine_tuned: bool = False) -> dict[str, float]:
         return summarize(split, [scores], self._job.metrics, None, fine_tuned=fine_tuned)
 
-    def _save_model(self, task: SiteTask, broadcast: Broadcast) -> tuple[Result, Mapping[str, Tensor]]:
+    def _save_model(self, task: SiteTask, broadcast: Broadcast) -> None:
         local = (self._state(task.counted) or {}).get("local") if self._job.has_personal_models else None
         model_spec = self._job.model_spec
         self._folder.write_model(model_spec.build(broadcast.weights, local), model_spec.saving, private=True)
         if self._secure:
             self._folder.write_journal(self._folder.read_journal().closed())
-        return Result(), {}
 
     def _prune(self, task: SiteTask) -> None:
         """Deletes the states of rejected rounds, and those too old for a restarted aggregator to need."""
