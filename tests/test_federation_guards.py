@@ -1,5 +1,6 @@
 """What the aggregator refuses, and that each refusal is one clear error."""
 
+import asyncio
 import io
 import json
 import math
@@ -8,6 +9,7 @@ import socket
 import ssl
 import threading
 from datetime import UTC, datetime, timedelta
+from unittest.mock import AsyncMock, MagicMock, Mock
 
 import pytest
 import safetensors.torch
@@ -19,6 +21,7 @@ from support import wait_until
 
 import covey
 from covey.deploy import pki, wire
+from covey.deploy.aggregator.guard import Guard
 from covey.deploy.credentials import Credentials
 from covey.deploy.plan import Plan
 from covey.deploy.protocol import SESSION, JoinRequest, Refusal, SiteTask
@@ -353,3 +356,11 @@ def test_no_changed_byte_gets_past_the_parser_as_another_error(at, value, mends_
         assert before != value
     else:
         assert before == value or mends_checksum
+
+
+def test_a_transfer_that_times_out_is_refused_with_a_reason():
+    access, request = Mock(), MagicMock()
+    access.admit.return_value.role = "aggregator"
+    [middleware] = Guard(access, Mock(), [], "").application([], 1).middlewares
+    response = asyncio.run(middleware(request, AsyncMock(side_effect=TimeoutError)))
+    assert (response.status, json.loads(response.text)["reason"]) == (408, "Its transfer failed: it fell silent.")

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from support import wait_until
 
 OWN = """
 import pathlib, time, torch, covey
@@ -52,6 +53,15 @@ def test_a_site_that_is_ten_times_slower_holds_up_no_round_and_no_evaluation(fed
     assert all(round - 1 - version >= 15 for round, version in trips)
     assert "test_loss" in trial.history[9]
     assert_its_log_gives_its_model(trial)
+
+
+def test_the_status_of_a_buffered_run_shows_its_round(federation, covey_cli):
+    timing = {"kind": "buffered", "concurrency": 1, "buffer": 1}
+    trial = federation(OWN, **FOUR | {"federation": {"sites": [0]}}, rounds=3, timing=timing)
+    (trial.folder / "slow-0").write_text("1 1")  # which keeps it in round 1
+    trial.serve(), trial.join(0)
+    wait_until(lambda: trial.status()["phase"] == "training")
+    assert "round 1 of 3: training (no deadline)" in covey_cli("status", trial.url, "--identity", trial.identity(0))[1]
 
 
 def test_a_restart_takes_the_same_arrivals(federation):

@@ -210,13 +210,12 @@ def _status_table(report: dict[str, Any]) -> str:
         heard = "never" if site["silent_seconds"] is None else f"{site['silent_seconds']:.0f} s ago"
         times = " ".join(f"{seconds:.3g}" for seconds in site["recent_seconds"])
         rows.append((printable(name), examples, heard, str(site["missed"]), times, ", ".join(notes)))
-    if report["seconds"] is None:
+    if report["quorum"] is None:
         head = f"{report['phase']}; in a private run a site sees only its own part"
     else:
+        duration = "" if report["seconds"] is None else f" for {report['seconds']:.0f} s"
         limit = f"deadline {report['deadline']:g} s, quorum {report['quorum']}" if report["deadline"] else "no deadline"
-        head = (
-            f"round {report['round']} of {report['rounds']}: {report['phase']} for {report['seconds']:.0f} s ({limit})"
-        )
+        head = f"round {report['round']} of {report['rounds']}: {report['phase']}{duration} ({limit})"
     return f"{head}\n{aligned(rows)}"
 
 

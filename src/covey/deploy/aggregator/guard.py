@@ -45,7 +45,7 @@ class Guard:
             except wire.MalformedMessage as error:
                 raise Refusal(400, "malformed", f"Its message is malformed: {error}.") from None
             except (wire.DamagedMessage, *_TRANSFER_ERRORS) as error:
-                raise Refusal(408, "damaged", f"Its transfer failed: {error or 'it fell silent'}.") from None
+                raise Refusal(408, "damaged", f"Its transfer failed: {str(error) or 'it fell silent'}.") from None
             except (OSError, StorageError) as error:
                 raise Refusal(507, "storage", f"The aggregator cannot store it: {error}") from None
         except Refusal as refusal:
