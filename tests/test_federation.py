@@ -119,7 +119,7 @@ def test_each_hospital_sees_only_its_own_file(federation, real_data):
 
 
 def test_a_rehearsal_takes_a_simulations_file_as_it_is(tmp_path, covey_cli):
-    rows = (f"{'ab'[at % 2]},{at % 7},{'xyz'[at % 3]},{['no', 'yes'][at % 7 > 3]}\n" for at in range(40))
+    rows = (f"{['A/b', 'a.b'][at % 2]},{at % 7},{'xyz'[at % 3]},{['no', 'yes'][at % 7 > 3]}\n" for at in range(40))
     (tmp_path / "table.csv").write_text("ward,dose,kind,cured\n" + "".join(rows))
     (file := tmp_path / "run.toml").write_text(
         'rounds = 2\nmodel.kind = "mlp"\nclient = { kind = "local-sgd", lr = 0.1 }\n[data]\nsource = "table.csv"\n'
@@ -127,10 +127,11 @@ def test_a_rehearsal_takes_a_simulations_file_as_it_is(tmp_path, covey_cli):
     )
     status, output, errors = covey_cli("rehearse", file, "--out", tmp_path / "real")
     assert (status, "test_accuracy" in output) == (0, True), errors
+    assert {path.name for path in (tmp_path / "real/sites").iterdir()} == {"0", "0-A_b.log", "1", "1-a_b.log"}
     covey_cli("run", file, "--out", tmp_path / "simulated", "--engine=sequential", "--block=1", "--workers=1")
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("real", "simulated")}) == 1
     plan = tomllib.loads(covey_cli("plan", file)[1])
-    assert (plan["federation"], plan["model"]["outputs"]) == ({"sites": ["a", "b"]}, 2)
+    assert (plan["federation"], plan["model"]["outputs"]) == ({"sites": ["A/b", "a.b"]}, 2)
     assert (plan["data"]["classes"], plan["data"]["categories"]) == (["no", "yes"], {"kind": ["x", "y", "z"]})
 
 

@@ -1,5 +1,6 @@
 """Runs a whole federation on this machine: the aggregator in this process, and a process for each site."""
 
+import re
 import subprocess
 import sys
 import threading
@@ -26,9 +27,9 @@ _SITE_BYTES = 250 * 10**6
 
 
 def rehearse(plan: StrPath, out: StrPath, *, overrides: Iterable[str] = (), **options: Any) -> Run:
-    """Run, resume or extend an experiment file as a federation of its clients. The options are those of `serve`.
+    """Runs, resumes or extends an experiment file as a federation of its clients. The options are those of `serve`.
 
-    Each site has a folder and a log under `sites` in the run folder, by its place in the plan.
+    Under `sites` in the run folder, each site has a log such as `0-north.log`, and a folder named by that number.
     """
     overrides = list(overrides)
     overrides += Plan(plan, overrides).completed()
@@ -52,11 +53,12 @@ def rehearse(plan: StrPath, out: StrPath, *, overrides: Iterable[str] = (), **op
                 request = pki.request(name, identity := keys / str(number))
                 signed = pki.sign(keys / "authority", request, pki.fingerprint(request)[1])
                 pki.install(identity, signed, pki.fingerprint(signed)[1])
-                flags = [f"--plan={plan}", f"--identity={identity}", *(f"--set={value}" for value in overrides)]
+                flags = [f"--plan={plan}", f"--identity={identity}", f"--out={folder.path / SITES / str(number)}"]
+                flags += [f"--set={value}" for value in overrides]
                 if name in earlier:
                     flags.append(f"--continue-from={earlier[name]}")
                 arguments = [f"https://127.0.0.1:{port}", "--patience=10", "--overwrite", "--no-baseline", *flags]
-                log = folder.path / SITES / f"{number}.log"
+                log = folder.path / SITES / _log_name(number, name)
                 sites[name] = processes.enter_context(_site_process(arguments, log)), log
             threading.Thread(target=_watch, args=(sites, has_ended, abort), name="covey-sites", daemon=True).start()
 
@@ -72,6 +74,12 @@ def rehearse(plan: StrPath, out: StrPath, *, overrides: Iterable[str] = (), **op
         )
 
 
+def _log_name(number: int, site: str) -> str:
+    """Returns a safe file name for any site name. The number keeps it unique, also where case is ignored."""
+    label = re.sub(r"[^\w-]", "_", site)
+    return f"{number}.log" if site == str(number) else f"{number}-{label}.log"
+
+
 def _site_folders(run: RunFolder) -> dict[str, Path]:
     sites = (run.read_manifest() or {}).get("settings", {}).get("federation", {}).get("sites", ())
     folders = {str(site): run.path / SITES / str(number) for number, site in enumerate(sites)}
@@ -80,8 +88,8 @@ def _site_folders(run: RunFolder) -> dict[str, Path]:
 
 @contextmanager
 def _site_process(arguments: list[str], log: Path) -> Iterator[_Process]:
-    """Runs `covey join`, with its folder beside its log, and kills it on exit."""
-    command = [sys.executable, "-m", "covey", "join", *arguments, f"--out={log.with_suffix('')}"]
+    """Runs `covey join`, and kills it on exit."""
+    command = [sys.executable, "-m", "covey", "join", *arguments]
     with log.open("wb") as file:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True)
     try:
