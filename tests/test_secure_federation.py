@@ -112,8 +112,7 @@ def test_a_site_drops_out_in_each_phase_and_then_too_many_do(federation, monkeyp
 def test_what_the_aggregator_stores_of_a_site_is_uniform_noise(federation):
     trial = federation(OWN, **FIVE | {"client": {"kind": "local-sgd", "lr": 0.1}}, rounds=1, metrics=AUROC)
     aggregator = trial.serve(fate=("deploy.aggregator.remote:SiteExecutor.dismiss", "before", 1))
-    for site in trial.sites:
-        trial.join(site)
+    sites = [trial.join(site) for site in trial.sites]
     aggregator.ends(-signal.SIGKILL)
     for name in ("1-update-3", "1-test-3"):
         answer = StoredAnswer(trial.folder / f"run/inbox/{name}.result")
@@ -129,6 +128,8 @@ def test_what_the_aggregator_stores_of_a_site_is_uniform_noise(federation):
         for column in stored.reshape(-1, 4).T:
             assert stats.chisquare(np.bincount(column, minlength=256)).pvalue > 1e-6
     assert json.loads((trial.folder / "run/sites.json").read_text())["sizes"]["3"] == {"train": 32, "test": 32}
+    assert "Joined as 3, with 24 train, 24 test examples." in sites[3].said
+    assert "the aggregator was told 32 train, 32 test." in sites[3].said
 
 
 PRIVATE = {"clip": 0.5, "epsilon": 20, "delta": 1e-5}
