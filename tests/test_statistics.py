@@ -14,7 +14,7 @@ from support import run, wait_until
 import covey
 from covey.deploy.plan import Plan
 from covey.deploy.statistics.page import as_page, differences
-from covey.deploy.statistics.pooling import completed, moments_of_others, spelt_alike
+from covey.deploy.statistics.pooling import completed, moments_of_others, with_common_names
 from covey.deploy.statistics.summary import Column, Summary, summarize
 
 DRAFT = {
@@ -100,7 +100,7 @@ def test_a_mean_does_not_give_away_a_few_gaps_and_a_held_back_count_is_no_differ
     [(mean, _)] = summaries["north"].columns["age"].moments
     [rows] = [count for count in range(85, 104) if abs(mean * count - round(mean * count)) < 1e-9]
     assert 103 - rows >= 3 + 5
-    summaries = spelt_alike(summaries)
+    summaries = with_common_names(summaries)
     assert not differences(summaries, "cured")
     assert completed(plan, summaries)["data.features"] == ["age", "sex"]
 

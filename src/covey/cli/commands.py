@@ -186,7 +186,7 @@ def predict(
     ] = None,
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="An option of reading, such as sheet=2024. Repeatable."),
+        typer.Option("--set", metavar="KEY=VALUE", help="How to read the files, such as sheet=2024. Repeatable."),
     ] = None,
     base: Base = None,
     changed_code: ChangedCode = False,
@@ -220,7 +220,7 @@ def export(
 
 
 def _client_id(opened: "Run", written: str | None) -> str | int | None:
-    """A command line cannot tell the id 7 from "7"."""
+    """Converts a numeric id to an int, unless the run has it as text. A command line cannot tell 7 from "7"."""
     states = opened._saved.states
     is_number = written and re.fullmatch(r"-?\d+", written) and states and not states.local(written)
     return int(written) if written and is_number else written
@@ -233,7 +233,9 @@ def sweep(
     out: Annotated[str, typer.Option(metavar="DIR", help="The sweep's folder.")],
     settings: Set = None,
     rounds: Rounds = None,
-    workers: Annotated[int | None, typer.Option(help="The runs at once. With 1, they run in this process.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="How many runs go at once. With 1, they run in this process.")
+    ] = None,
     threads: Threads = None,
     memory: Memory = None,
     device: Device = None,
@@ -254,7 +256,7 @@ def report(
     out: Annotated[
         Path | None, typer.Option(metavar="PAGE", help="By default report.html in the first folder.")
     ] = None,
-    metric: Annotated[str | None, typer.Option(metavar="NAME", help="The one to compare by.")] = None,
+    metric: Annotated[str | None, typer.Option(metavar="NAME", help="The metric to compare runs by.")] = None,
     figures: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also save figures as PNG and PDF, and tables as CSV and LaTeX.")
     ] = None,

@@ -14,9 +14,7 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at, co
 
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A file, a folder, a pattern or a dataset's name.")]
 Split = Annotated[list[str] | None, typer.Option("--split", help="Only this split. Repeatable.")]
-Client = Annotated[
-    str | None, typer.Option(metavar="COLUMN", help="The column of a table that says whose each row is.")
-]
+Client = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that holds each row's client id.")]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="How to read it, such as decimal=, or names=[...]."),

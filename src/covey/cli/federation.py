@@ -28,9 +28,13 @@ app = typer.Typer(rich_markup_mode=None)
 Url = Annotated[str, typer.Argument(metavar="URL", help="The aggregator, as https://host:port.", show_default=False)]
 Out = Annotated[str, typer.Option(metavar="DIR", help="The run folder.")]
 Identity = Annotated[Path, typer.Option(metavar="DIR", help="The certificate folder.")]
-EitherIdentity = Annotated[Path | None, typer.Option(metavar="DIR", help="A site's or the aggregator's.")]
+EitherIdentity = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The certificate folder of a site or of the aggregator.")
+]
 PolicyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="This site's policy. By default policy.toml.")]
 Proxy = Annotated[str | None, typer.Option(metavar="URL", help="An HTTP proxy. By default that in HTTPS_PROXY.")]
+Host = Annotated[str, typer.Option(help="The address that the aggregator listens on. By default all.")]
+Port = Annotated[int, typer.Option(help="The port that the aggregator listens on.")]
 Threads = Annotated[int | None, typer.Option(help="The compute threads. By default the plan's threads_per_worker.")]
 Enclave = Annotated[
     bool, typer.Option("--enclave", help="Refuse what an enclave cannot do, such as starting a process.")
@@ -59,25 +63,26 @@ def plan(
     from covey.config.text import override
     from covey.deploy.plan import Plan
 
-    given = Plan(file, settings or ())
-    print(tomli_w.dumps(override(given.table, given.completed(data))), end="")
+    draft = Plan(file, settings or ())
+    print(tomli_w.dumps(override(draft.table, draft.completed(data))), end="")
 
 
 @app.command()
 def stats(
-    file: Annotated[Path, typer.Argument(metavar="DRAFT", help="The plan so far.", show_default=False)],
+    file: Annotated[Path, typer.Argument(metavar="DRAFT", help="The incomplete plan.", show_default=False)],
     data: Annotated[Path | None, typer.Option(metavar="PATH", help="At a site, its files.")] = None,
     join: Annotated[
-        str | None, typer.Option(metavar="URL", help="At a site, send to this aggregator. Without it, only show.")
+        str | None,
+        typer.Option(metavar="URL", help="At a site, the aggregator to send to. Without it, nothing is sent."),
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default plan.toml beside the draft.")] = None,
     identity: EitherIdentity = None,
     policy: PolicyFile = None,
-    host: Annotated[str, typer.Option(help="The aggregator's address to listen on. By default all.")] = "",
-    port: Annotated[int, typer.Option(help="The aggregator's.")] = 8443,
+    host: Host = "",
+    port: Port = 8443,
     proxy: Proxy = None,
     settings: Set = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file given as --out.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file draft as --out.")] = False,
     as_json: Json = False,
 ) -> None:
     """Gather the sites' statistics with no training, show where they differ, and complete the plan."""
@@ -107,8 +112,8 @@ def serve(
     file: File,
     out: Out = "runs/federation",
     identity: Identity = _AGGREGATOR,
-    host: Annotated[str, typer.Option(help="The address to listen on. By default all.")] = "",
-    port: int = 8443,
+    host: Host = "",
+    port: Port = 8443,
     data: Annotated[Path | None, typer.Option(metavar="PATH", help="Data to trust, for Zeno and FLTrust.")] = None,
     settings: Set = None,
     rounds: Rounds = None,
@@ -139,7 +144,7 @@ def join(
     identity: Identity = _SITE,
     out: Annotated[str, typer.Option(metavar="DIR", help="For this site's state, and the last model.")] = "site",
     proxy: Proxy = None,
-    patience: Annotated[float, typer.Option(min=0, help="The seconds for which to keep trying the aggregator.")] = 3600,
+    patience: Annotated[float, typer.Option(min=0, help="How many seconds to retry an unreachable aggregator.")] = 3600,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another run's results in --out.")] = False,
     continue_from: Annotated[
         Path | None, typer.Option(metavar="DIR", help="This site's folder of the run that the aggregator continues.")
@@ -242,13 +247,13 @@ def enclave(
         Path, typer.Argument(metavar="FILE", help="The plan; with --check, a manifest.", show_default=False)
     ],
     join: Annotated[
-        str | None, typer.Option(metavar="URL", help="For a site of this aggregator, and not for it.")
+        str | None, typer.Option(metavar="URL", help="Write a site's manifest, for the aggregator at this URL.")
     ] = None,
     data: Annotated[Path | None, typer.Option(metavar="PATH", help="The party's data, still in the clear.")] = None,
     identity: Annotated[Path | None, typer.Option(metavar="DIR", help="The party's certificate folder.")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("enclave"),
-    host: Annotated[str, typer.Option(help="The aggregator's address to listen on. By default all.")] = "",
-    port: Annotated[int, typer.Option(help="The aggregator's.")] = 8443,
+    host: Host = "",
+    port: Port = 8443,
     proxy: Annotated[str | None, typer.Option(metavar="URL", help="The site's HTTP proxy.")] = None,
     policy: PolicyFile = None,
     threads: Threads = None,

@@ -22,19 +22,19 @@ Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as client.lr=0.1. Repeatable."),
 ]
-Rounds = Annotated[int | None, typer.Option(help="The total of rounds, in place of the file's.")]
+Rounds = Annotated[int | None, typer.Option(help="The total number of rounds, in place of the file's.")]
 Engine = Annotated[str | None, typer.Option(metavar="NAME", help="auto, sequential, stacked or resident.")]
 Block = Annotated[int | None, typer.Option(help="The most clients in one unit of work.")]
 Workers = Annotated[int | None, typer.Option(help="Worker processes. With 1, clients run in this process.")]
-Threads = Annotated[int | None, typer.Option(help="The total of compute threads.")]
+Threads = Annotated[int | None, typer.Option(help="The total number of compute threads.")]
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The memory for the whole run, such as 4GB.")]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:all or cuda:0,cuda:2.")]
 Autocast = Annotated[bool, typer.Option("--autocast", help="Run the forward pass in bfloat16.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run clients on Ray: local, auto or HOST:PORT.")]
 ContinueFrom = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Go on from this run, under changed settings, code or data.")
+    Path | None, typer.Option(metavar="DIR", help="Continue this run, with changed settings, code or data.")
 ]
-CheckpointSeconds = Annotated[float, typer.Option(help="The time between checkpoints.")]
+CheckpointSeconds = Annotated[float, typer.Option(help="The seconds between checkpoints.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Discard the run in DIR and start from scratch.")]
 
@@ -60,7 +60,7 @@ def start_early(source: "Path | Table", settings: Iterable[str] = ()) -> None:
     from covey.config.text import override, read_table
     from covey.runtime.processes import expect_pool
 
-    with suppress(CoveyError, OSError, TypeError, AttributeError):  # loading it says what is wrong
+    with suppress(CoveyError, OSError, TypeError, AttributeError):  # loading the file reports these errors
         if isinstance(source, Path) and not source.is_file():  # a pipe can be read only once
             return
         table = override(read_table(source) if isinstance(source, Path) else source, settings)

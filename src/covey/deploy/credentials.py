@@ -24,7 +24,7 @@ MANIFEST, KEY, CERTIFICATE = "pki.json", "key.pem", "certificate.pem"
 AUTHORITY, REVOKED = "authority.pem", "revoked.crl"
 RENEW = "The authority renews it with `covey pki renew`."
 _ECDSA = ec.ECDSA(hashes.SHA256(), deterministic_signing=True)
-"""So that a restarted site gives the very answer that it gave before."""
+"""Signing is deterministic, so that a restarted site repeats its earlier answer exactly."""
 
 Role = Literal["authority", "aggregator", "site"]
 
@@ -90,7 +90,7 @@ class CertifiedParty(NamedTuple):
 
 
 class Credentials:
-    """A party's key and certificate, read anew for each connection, so that a renewal needs no restart."""
+    """A party's key and certificate, read again for each connection, so that a renewal needs no restart."""
 
     def __init__(self, folder: str | os.PathLike[str], *roles: Role) -> None:
         self.folder = Path(folder).expanduser()
@@ -157,7 +157,7 @@ class Credentials:
         return (party.name, party.role) == (site, "site") and datetime.now(UTC) <= party.expires
 
     def revoked(self) -> set[int]:
-        """The serial numbers in the authority's signed list."""
+        """Returns the serial numbers in the authority's signed revocation list."""
         path = self.folder / REVOKED
         try:
             crl = x509.load_pem_x509_crl(path.read_bytes())

@@ -48,7 +48,7 @@ _USES = (
 
 
 def init(authority: StrPath, hosts: Sequence[str], *, days: int = 365) -> Path:
-    """Make an authority, and within it the aggregator's folder, which is returned. Sites will dial one of `hosts`."""
+    """Creates an authority, and returns the aggregator's folder inside it. Sites will dial one of `hosts`."""
     folder, hosts = Path(authority).expanduser(), [hosts] if isinstance(hosts, str) else list(hosts)
     _alternative_names(hosts)
     _check_days(days)
@@ -70,7 +70,7 @@ def init(authority: StrPath, hosts: Sequence[str], *, days: int = 365) -> Path:
 
 
 def request(name: str | int, identity: StrPath) -> Path:
-    """Make a site's key in a new folder, and return the request to send to the authority."""
+    """Makes a site's key in a new folder, and returns the request to send to the authority."""
     folder, subject = Path(identity).expanduser(), _subject(_checked_name(str(name)), "site")
     path = folder / f"{quote(str(name), safe='')}.csr"
     _refuse_taken(folder, KEY, AUTHORITY, MANIFEST, CERTIFICATE, path.name)
@@ -89,7 +89,7 @@ def fingerprint(path: StrPath) -> tuple[str, str]:
 
 
 def sign(authority: StrPath, request: StrPath, fingerprint: str, *, days: int = 365) -> Path:
-    """Certify a site, whose operator has told you `fingerprint` by another way. Returns the file to send back."""
+    """Certifies a site, whose operator has told you `fingerprint` out of band. Returns the file to send back."""
     csr = _read_request(Path(request).expanduser())
     name = _checked_name(subject_field(csr))
     _check_fingerprint(fingerprint, _fingerprint(csr.public_key(), name), request)
@@ -100,7 +100,7 @@ def sign(authority: StrPath, request: StrPath, fingerprint: str, *, days: int = 
 
 
 def install(identity: StrPath, certificate: StrPath, fingerprint: str | None = None) -> CertifiedParty:
-    """Put a signed or renewed certificate in a site's folder. The first time, `fingerprint` is the authority's."""
+    """Puts a signed or renewed certificate in a site's folder. The first time, `fingerprint` is the authority's."""
     folder, file = Path(identity).expanduser(), Path(certificate).expanduser()
     read_manifest(folder, "site")
     chain = read_certificates(file, "Get it again.")
@@ -126,20 +126,20 @@ def renew(authority: StrPath, site: str | int | None = None, *, days: int = 365,
             return ca.certify_aggregator(hosts, days)
         if hosts:
             raise SettingsError("A site only dials out, so it has no host. Leave that out.")
-        return ca.certify_site(str(site), ca.keys_of(ca.valid(str(site)))[-1], days)
+        return ca.certify_site(str(site), ca.keys_of(ca.require_certified(str(site)))[-1], days)
 
 
 def revoke(authority: StrPath, site: str | int) -> Path:
     """Revokes all of a site's certificates. Returns the revocation list, which a running aggregator reloads."""
     with _Authority.opened(authority) as ca:
-        name = ca.valid(str(site))
+        name = ca.require_certified(str(site))
         for entry in ca.manifest["issued"]:
             entry["revoked"] = entry["revoked"] or (datetime.now(UTC).isoformat() if entry["name"] == name else None)
         return ca.save()
 
 
 def issued(authority: StrPath) -> list[dict[str, Any]]:
-    """Each site's certificates: `name`, `serial`, when it `expires`, and when it was `revoked`."""
+    """Returns each site's certificates: `name`, `serial`, when it `expires`, and when it was `revoked`."""
     entries = read_manifest(Path(authority).expanduser(), "authority")["issued"]
     return [{name: value for name, value in entry.items() if name != "key"} for entry in entries]
 
@@ -160,7 +160,7 @@ class _Authority:
         entries = (entry for entry in self.manifest["issued"] if entry["name"] == name and not entry["revoked"])
         return [serialization.load_pem_public_key(entry["key"].encode()) for entry in entries]
 
-    def valid(self, name: str) -> str:
+    def require_certified(self, name: str) -> str:
         if not self.keys_of(name):
             known = {entry["name"] for entry in self.manifest["issued"]}
             fix = "It is revoked, and comes back only with a new request." if name in known else suggest(name, known)
@@ -218,7 +218,7 @@ class _Authority:
 
 def _builder(subject: x509.Name, issuer: x509.Name, key: Any, days: int, *uses: str) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
-    start, end = now - timedelta(days=1), now + timedelta(days=days)  # clocks differ
+    start, end = now - timedelta(days=1), now + timedelta(days=days)  # a day early, for clock skew
     return (
         x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number(), start, end)
         .add_extension(x509.KeyUsage(**{use: use in uses for use in _USES}), critical=True)

@@ -141,8 +141,10 @@ class Plan:
                     if stated[name]:
                         inferred[f"data.{name}"] = stated[name]
             train, task = as_federated(loaded["data"]), self.table.get("task")
-            has_own = task and "classes" in PARTS["task"].build(task).inferred
-            if not (source.classes or has_own or is_public(train)) and (names := source_classes(train, source.label)):
+            task_has_classes = task and "classes" in PARTS["task"].build(task).inferred
+            if not (source.classes or task_has_classes or is_public(train)) and (
+                names := source_classes(train, source.label)
+            ):
                 inferred.setdefault("data.classes", names)
             return loaded
 
@@ -192,8 +194,8 @@ class Plan:
         settings = {key: value for key, value in prepared.settings.items() if key not in _SPLITS} | added
         frozen = checksum([model_spec.fixed[slot.name] for slot in model_spec.layout[Role.FROZEN]])
         agreed = {key: value for key, value in settings.items() if key not in ("evaluation", "timing")}
-        if not (prepared.job.attack or prepared.job.secure):  # which draw attackers and neighbours from the list
-            del agreed["federation"]  # so that sites can be added without a new copy for all
+        if not (prepared.job.attack or prepared.job.secure):  # these draw attackers and neighbours from the list
+            del agreed["federation"]  # so that adding a site needs no new plan at the other sites
         agreed["evaluation"] = {"fine_tune": prepared.job.fine_tune} if prepared.job.fine_tune else {}
         agreed["evaluation"] |= {"per_client": prepared.evaluation.per_client} if prepared.job.secure else {}
         terms = dict(dotted(describe(agreed))) | {"shapes": shapes(model_spec.layout), "frozen weights": frozen}
@@ -203,7 +205,7 @@ class Plan:
 
 
 def _read_from(path: Path) -> list[Path]:
-    """Returns the file itself, all files of a pretrained model's folder, or the model of a run's."""
+    """Returns the file itself, all files of a pretrained model's folder, or the model in a run folder."""
     if (path / "config.json").is_file():
         return sorted(file for file in path.iterdir() if file.is_file())
     return [path / "model.safetensors" if path.is_dir() else path]

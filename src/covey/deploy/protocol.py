@@ -94,7 +94,7 @@ class Advert(JsonMessage):
     sealing_key: _Bytes32
     masking_key: _Bytes32
     seed_digest: _Bytes32
-    """It shows whether the seed of the site's own mask was rebuilt rightly."""
+    """Lets the aggregator check that it has correctly reconstructed the seed of the site's self-mask."""
     certificate: _Hex
     signature: _Hex
 
@@ -123,7 +123,7 @@ class SiteTask(JsonMessage):
     personalized: bool = False
     fine_tunes: bool = False
     rejected: Natural = 0
-    """An earlier round in which the site's update was far outside the others' scale, which it has yet to be told."""
+    """The round in which the site's last update was rejected as an outlier, or 0. The site logs a warning."""
     planned: Annotated[Natural, Field(lt=2**24)] = 0
     """Under per-example privacy with a budget, the rounds that the site is to take part in."""
     phase: Phase | None = None
@@ -131,7 +131,7 @@ class SiteTask(JsonMessage):
 
     @model_validator(mode="after")
     def _has_one_name(self) -> Self:
-        """Under a second name the same work would be a second secure sum, with survivors of its own."""
+        """Rejects a second name for the same work, which would allow a second secure sum with other survivors."""
         if (self.fine_tunes and self.kind == "update") or (self.phase and self.rows is not None):
             raise ValueError("only an evaluation is fine-tuned, and a secure sum takes all rows")
         return self
@@ -166,7 +166,7 @@ class Result(JsonMessage):
     """Why the site sends no tensors."""
     advert: Advert | None = None
     shares: dict[int, _Hex] = {}
-    """In a secure sum, first sealed for each neighbour, and in the end revealed of each."""
+    """A secure sum's secret shares, by neighbour: encrypted in the phase `shares`, and revealed in `unmask`."""
     binding: _Bytes32 | None = None
     """The digest of the model and the scale for which its input was masked."""
     signature: _Hex | None = None

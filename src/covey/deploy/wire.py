@@ -1,8 +1,8 @@
 """Tensors as a stream of bounded safetensors chunks, each behind its length and checksum.
 
 The first chunk holds no tensor. Its metadata is the message's head, and the name, type and shape of each tensor. The
-tensors follow in that order, flat and in pieces. The library would copy each piece twice, so a chunk's few bytes of
-JSON are made and read here.
+tensors follow in that order, flat and in pieces. The safetensors library would copy each piece twice, so the
+chunks' JSON headers are written and parsed here.
 """
 
 import json
@@ -64,9 +64,13 @@ def forms_of(tensors: Mapping[str, Tensor]) -> Forms:
     return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
 
 
+def byte_sizes(forms: Forms) -> dict[str, int]:
+    return {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in forms.items()}
+
+
 def most_bytes(forms: Forms) -> int:
     """Returns the largest valid size of a message with these tensors."""
-    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms.values()]
+    sizes = byte_sizes(forms).values()
     return FRAME.size + _JSON_BYTES + sum(size + _OVERHEAD * -(-size // CHUNK_BYTES) for size in sizes)
 
 
@@ -138,8 +142,7 @@ class Parser:
             raise MalformedMessage("a chunk's header cannot be read") from None
         if self._left is None:
             self._inspect(self.head, self.forms)
-            sizes = ((name, math.prod(shape) * dtype.itemsize) for name, (shape, dtype) in self.forms.items())
-            self._left = [(name, 0, size) for name, size in sizes if size][::-1]
+            self._left = [(name, 0, size) for name, size in byte_sizes(self.forms).items() if size][::-1]
             return None
         (name, start, size), values = self._left.pop(), content[end:]
         dtype, stop = self.forms[name][1], start + len(values)
@@ -159,7 +162,7 @@ def _forms(text: str) -> Forms:
     return forms
 
 
-def opened(stream: Stream, inspect: Inspect) -> tuple[Parser, Iterator[Piece]]:
+def opened(stream: Stream, inspect: Inspect = lambda *_: None) -> tuple[Parser, Iterator[Piece]]:
     """Reads a message's head. Returns the parser that has it, and the pieces, each valid until the next is read."""
     parser, buffer = Parser(inspect), np.empty(CHUNK_BYTES + _JSON_BYTES, np.uint8).data
 
@@ -178,7 +181,7 @@ def opened(stream: Stream, inspect: Inspect) -> tuple[Parser, Iterator[Piece]]:
     return parser, iter(next_piece, None)
 
 
-def read(stream: Stream, inspect: Inspect) -> tuple[Any, dict[str, Tensor]]:
+def read(stream: Stream, inspect: Inspect = lambda *_: None) -> tuple[Any, dict[str, Tensor]]:
     """Reads one message. Returns its head, and its tensors in newly allocated, aligned memory."""
     parser, pieces = opened(stream, inspect)
     tensors = {name: empty_vector(math.prod(shape), dtype).view(shape) for name, (shape, dtype) in parser.forms.items()}

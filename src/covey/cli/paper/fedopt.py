@@ -51,13 +51,15 @@ def fedopt(
     client_learning_rate: Annotated[float, flag("client_learning_rate")],
     server_optimizer: Annotated[str, flag("server_optimizer", "sgd, adagrad, adam or yogi.")],
     server_learning_rate: Annotated[float, flag("server_learning_rate")],
-    experiment_name: Annotated[str | None, flag("experiment_name", "The run's folder in the next.")] = None,
+    experiment_name: Annotated[
+        str | None, flag("experiment_name", "The run's folder, inside --root_output_dir.")
+    ] = None,
     root_output_dir: Annotated[Path, flag("root_output_dir")] = Path("runs"),
     total_rounds: Annotated[int, flag("total_rounds", min=1)] = 200,
     clients_per_round: Annotated[int, flag("clients_per_round", min=1)] = 10,
     client_epochs_per_round: Annotated[int, flag("client_epochs_per_round", min=1)] = 1,
     client_batch_size: Annotated[int, flag("client_batch_size", min=1)] = 20,
-    seed: Annotated[int, flag("client_datasets_random_seed", "Keys all randomness.", min=0)] = 1,
+    seed: Annotated[int, flag("client_datasets_random_seed", "Seeds all randomness.", min=0)] = 1,
     rounds_per_eval: Annotated[int, flag("rounds_per_eval", min=1)] = 1,
     max_examples: Annotated[int | None, flag("max_elements_per_client", "-1 for all.", min=-1)] = None,
     examples: Annotated[int | None, flag("num_validation_examples", "-1 for all.", min=-1)] = None,

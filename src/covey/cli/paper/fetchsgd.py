@@ -97,12 +97,12 @@ def fetchsgd(
     lr_scale: Annotated[float, flag("lr_scale", "The peak learning rate.")] = 0.3,
     pivot_epoch: Annotated[float | None, flag("pivot_epoch", "The peak's epoch: 5, or 5/24 of a shorter run.")] = None,
     num_epochs: Annotated[float, flag("num_epochs", "Passes over the data.", max=1e6)] = 24,
-    weight_decay: Annotated[float, flag("weight_decay", "In full; the program divides it by --num_workers.")] = 5e-4,
+    weight_decay: Annotated[float, flag("weight_decay", "Not divided by --num_workers, unlike the original.")] = 5e-4,
     max_grad_norm: Annotated[float | None, flag("max_grad_norm", "Clip each client's gradient.")] = None,
     num_clients: Annotated[int, flag("num_clients", "The population.", min=1)] = 10_000,
-    num_workers: Annotated[int | None, flag("num_workers", "Clients in a round: a hundredth of them.", min=1)] = None,
+    num_workers: Annotated[int | None, flag("num_workers", "Clients per round. By default 1%.", min=1)] = None,
     local_batch_size: Annotated[
-        int | None, flag("local_batch_size", "8, or -1 for all, as under fedavg.", min=-1)
+        int | None, flag("local_batch_size", "-1 for all. By default 8, or -1 under fedavg.", min=-1)
     ] = None,
     valid_batch_size: Annotated[int, flag("valid_batch_size", "For evaluation; it changes no metric.", min=1)] = 128,
     num_fedavg_epochs: Annotated[int, flag("num_fedavg_epochs", "A client's passes.", min=1)] = 1,
@@ -113,7 +113,7 @@ def fetchsgd(
     iid: Annotated[bool, flag("iid", "Deal examples at random, and not one class to each client.")] = False,
     model: Annotated[str, flag("model", "ResNet9.")] = "ResNet9",
     batchnorm: Annotated[bool, flag("batchnorm", "Add BatchNorm.")] = False,
-    seed: Annotated[int, flag("seed", "Keys all randomness.", min=0)] = 21,
+    seed: Annotated[int, flag("seed", "Seeds all randomness.", min=0)] = 21,
     device: Annotated[str | None, flag("device", "cpu or cuda. By default a GPU, if there is one.")] = None,
     num_devices: Annotated[int, flag("num_devices", "The GPUs to use.", min=1)] = 1,
     eval_before_start: Annotated[bool, flag("eval_before_start", "Evaluate the untrained model too.")] = False,

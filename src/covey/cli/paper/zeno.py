@@ -75,7 +75,7 @@ def zeno(
     iid: Annotated[int, flag("iid", "1 reshuffles the shared pool in each epoch; 0 never does.", min=0, max=1)] = 1,
     gpu: Annotated[int | None, flag("gpu", "A GPU's index, or -1 for the CPU.", min=-1)] = None,
     interval: Annotated[int, flag("interval", "Epochs between evaluations.", min=1)] = 5,
-    seed: Annotated[int, flag("seed", "Keys all randomness.", min=0)] = 0,
+    seed: Annotated[int, flag("seed", "Seeds all randomness.", min=0)] = 0,
     dataset: Annotated[Dataset, flag("dataset", "The images.")] = Dataset.cifar10,
     data: Annotated[Path | None, flag("data", "Its files, in place of a download.", metavar="PATH")] = None,
     print_config: PrintConfig = False,

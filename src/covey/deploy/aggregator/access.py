@@ -1,4 +1,4 @@
-"""Access control. TLS has already refused certificates that were unknown to the authority, or expired."""
+"""Access control. TLS has already refused certificates that had expired, or that the authority did not issue."""
 
 import functools
 import logging
@@ -43,10 +43,10 @@ class AccessControl:
             self._stamps = stamps
             try:
                 self.revoked |= self._credentials.revoked()
-                self._credentials.context(serving=True)  # a failed load would spoil the one in use
+                self._credentials.context(serving=True)  # a failed load would break the context in use
                 self._credentials.load_into(self.context)
             except SettingsError as error:
-                logger.warning("%s Until then the aggregator goes on with what it had.", error)
+                logger.warning("%s Until then the aggregator uses the files that it loaded before.", error)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""A site's answer as it lies on the aggregator's disk. An update is added up from there, a chunk at a time."""
+"""A site's answer, stored on the aggregator's disk. An update is summed from there one chunk at a time."""
 
 import json
 import os
@@ -25,7 +25,7 @@ _MARK = b"\nreceipt"
 
 @dataclass(frozen=True)
 class Receipt:
-    """What the aggregator knew of an answer when it came. It follows the message, so that a replay knows the same."""
+    """Metadata recorded when an answer arrives. It is appended to the stored message, for replay after a restart."""
 
     examples: int | None = None
     """The site's training examples."""
@@ -53,17 +53,17 @@ class StoredAnswer:
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._opened() as file:
-            parser, _ = wire.opened(file, lambda *_: None)
+            parser, _ = wire.opened(file)
             self.result, self.forms, self.receipt = Result.parse(parser.head), parser.forms, Receipt.read(file)
 
     def tensors(self) -> dict[str, Tensor]:
         with self._opened() as file:
-            return wire.read(file, lambda *_: None)[1]
+            return wire.read(file)[1]
 
     def pieces(self) -> Iterator[tuple[str, int, Tensor]]:
         yield from ((name, 0, torch.empty(0, dtype=dtype)) for name, (shape, dtype) in self.forms.items() if 0 in shape)
         with self._opened() as file:
-            for name, start, values in wire.opened(file, lambda *_: None)[1]:
+            for name, start, values in wire.opened(file)[1]:
                 dtype = self.forms[name][1]
                 yield name, start // dtype.itemsize, torch.frombuffer(values, dtype=dtype)
 
@@ -114,7 +114,7 @@ def task_round(answer: Answer, round: int) -> int:
 
 
 def kept_states(answers: Mapping[ClientId, StoredAnswer], round: int) -> dict[ClientId, State]:
-    """A client's state stays at its site, so the run stores only that state's round."""
+    """Returns placeholders for the client states. A state stays at its site, so the run stores only its round."""
     rounds = {client: task_round(answer, round) for client, answer in answers.items() if answer.result.keeps_state}
     return {client: {"local": {"round": torch.tensor(number)}} for client, number in rounds.items()}
 

@@ -46,7 +46,7 @@ class Audit:
             self.note("refused", party=party, code=code, reason=reason)
 
     def failed_handshake(self, address: str, reason: str) -> None:
-        """Anyone can cause these, so only a round's first hundred are noted."""
+        """Logs a failed TLS handshake. Anyone can cause one, so only a round's first hundred are logged."""
         if len(self._handshakes) < _MOST_HANDSHAKES and (address, reason) not in self._handshakes:
             self._handshakes.add((address, reason))
             with suppress(StorageError):

@@ -1,7 +1,7 @@
-"""The task queue of buffered rounds: a site begins from the newest model whenever there is room for it.
+"""The task queue of buffered rounds: a site starts from the newest model whenever a concurrency slot is free.
 
 An answer is stored under the name of the round whose buffer it falls into. So the inbox is the log of arrivals, and a
-restarted aggregator takes the same updates in the same rounds. Work that was under way is handed out anew.
+restarted aggregator takes the same updates in the same rounds. Unfinished tasks are handed out again.
 """
 
 import math
@@ -27,7 +27,7 @@ class _InFlight(NamedTuple):
 class BufferedQueue(TaskQueue):
     def __init__(self, timing: Buffered, rounds: int, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._timing, self._rounds, self._under_way = timing, rounds, dict[str, _InFlight]()
+        self._timing, self._rounds, self._in_flight = timing, rounds, dict[str, _InFlight]()
         self._last_began, self._started = dict.fromkeys(self.sites, 0.0), time.monotonic()
         self._offers: Mapping[str, SiteTask] = {}
         self._buffers: dict[int, Outcomes] = {}
@@ -36,9 +36,8 @@ class BufferedQueue(TaskQueue):
     async def arrivals(self, round: int, offers: Mapping[str, SiteTask]) -> Outcomes:
         """Waits until that round's buffer is closed. Meanwhile sites may take these tasks."""
         async with self._changed:
-            self._buffers = {later: each for later, each in self._buffers.items() if later >= round} or self._recall(
-                round
-            )
+            pending = {later: outcomes for later, outcomes in self._buffers.items() if later >= round}
+            self._buffers = pending or self._recall(round)
             self.round, self._offers, opened = round, offers, time.monotonic()
             self._changed.notify_all()
             while round == self._filling:
@@ -52,18 +51,18 @@ class BufferedQueue(TaskQueue):
 
     @property
     def models_in_use(self) -> set[int]:
-        return {trip.task.model_round for trip in list(self._under_way.values())}
+        return {work.task.model_round for work in list(self._in_flight.values())}
 
     def wanted(self, site: str, name: str) -> SiteTask:
-        trip = self._under_way.get(site)
-        return trip.task if trip and trip.task.name == name else super().wanted(site, name)
+        work = self._in_flight.get(site)
+        return work.task if work and work.task.name == name else super().wanted(site, name)
 
     def status(self) -> dict[str, Any]:
-        training = {"round": self.round, "phase": "training", "seconds": None, "waiting_for": list(self._under_way)}
+        training = {"round": self.round, "phase": "training", "seconds": None, "waiting_for": list(self._in_flight)}
         return super().status() | (training if self._offers else {})
 
     def _waiting(self, phase: Phase) -> list[str]:
-        """Only the last evaluation waits for a straggler or a silent site, or it would hold up the others after all."""
+        """Returns the sites still awaited. Only the last evaluation waits for stragglers and silent sites."""
         waiting, task = super()._waiting(phase), next(iter(phase.tasks.values()), None)
         if not task or task.kind in ("wait", "done") or task.round == self._rounds:
             return waiting
@@ -72,7 +71,7 @@ class BufferedQueue(TaskQueue):
 
         def is_holding_up(site: str) -> bool:
             heard = self.seen.get(site, self._started)
-            patience = limit if site in self._under_way else max(limit, RETRY_SECONDS)
+            patience = limit if site in self._in_flight else max(limit, RETRY_SECONDS)
             is_late = seconds.get(site, 0) > limit or time.monotonic() - heard > patience
             return is_late and heard <= phase.opened
 
@@ -82,19 +81,21 @@ class BufferedQueue(TaskQueue):
         """Returns the site's task, if any. A site that asks again has lost its task, so it gets the same one."""
         if task := super()._next_task(site):
             return task
-        if site not in self._under_way and site in self._ready()[: self._timing.concurrency - len(self._under_way)]:
+        if site not in self._in_flight and site in self._ready()[: self._timing.concurrency - len(self._in_flight)]:
             self._last_began[site] = now = time.monotonic()
-            self._under_way[site] = _InFlight(self._offers[site], now)
-        return self._under_way[site].task if site in self._under_way else None
+            self._in_flight[site] = _InFlight(self._offers[site], now)
+        return self._in_flight[site].task if site in self._in_flight else None
 
     def _record(self, site: str, task: SiteTask, refusal: str | None, keep: Keep | None) -> None:
         if task.kind != "update":
-            return super()._record(site, task, refusal, keep)
+            super()._record(site, task, refusal, keep)
+            return
         if keep:
             keep(update_name(self._filling))
         self._buffers[self._filling][site] = refusal
-        self._record_time(site, self._under_way.pop(site).began)
-        return self._close_buffer() if _accepted(self._buffers[self._filling]) >= self._timing.buffer else None
+        self._record_time(site, self._in_flight.pop(site).began)
+        if _accepted(self._buffers[self._filling]) >= self._timing.buffer:
+            self._close_buffer()
 
     @property
     def _filling(self) -> int:
@@ -110,11 +111,11 @@ class BufferedQueue(TaskQueue):
 
     def _idle(self) -> list[str]:
         """Returns the sites that may begin. One whose answer waits in a buffer may not, as its state is undecided."""
-        busy = self._under_way.keys() | self._revoked() | self.inbox.left
+        busy = self._in_flight.keys() | self._revoked() | self.inbox.left
         return [
             site
             for site in self._offers
-            if site not in busy and not any(site in each for each in self._buffers.values())
+            if site not in busy and not any(site in outcomes for outcomes in self._buffers.values())
         ]
 
     def _ready(self) -> list[str]:
@@ -127,9 +128,9 @@ class BufferedQueue(TaskQueue):
     def _drop_overdue(self) -> None:
         """Gives up on the sites that are too stale, past the deadline or gone."""
         gone, earliest = self._revoked() | self.inbox.left, time.monotonic() - (self._federation.deadline or math.inf)
-        for site, (task, began) in list(self._under_way.items()):
+        for site, (task, began) in list(self._in_flight.items()):
             if site in gone or began < earliest or self._filling - task.round > self._timing.most_staleness:
-                del self._under_way[site]
+                del self._in_flight[site]
                 self._round_times[site].missed += 1
                 self.audit.note("dropped", site=site, task=task.name)
                 self._changed.notify_all()
@@ -139,12 +140,12 @@ class BufferedQueue(TaskQueue):
         outcomes, deadline = self._buffers[self._filling], self._federation.deadline
         if deadline and time.monotonic() > opened + deadline and _accepted(outcomes) >= (self._federation.quorum or 1):
             return True
-        return not (self._under_way or self._idle()) and bool(outcomes or not self._offers)
+        return not (self._in_flight or self._idle()) and bool(outcomes or not self._offers)
 
     def _close_buffer(self) -> None:
         name, outcomes = update_name(self._filling), self._buffers[self._filling]
         if _accepted(outcomes) == len(outcomes) == self._timing.buffer:
-            self.inbox.sync()  # the answers tell all
+            self.inbox.sync()  # the stored answers show the outcomes, so no .closed file is needed
         else:
             self.inbox.close(name, outcomes)
         self.audit.note("closed", task=name, accepted=[site for site in outcomes if outcomes[site] is None], missed=[])

@@ -29,8 +29,8 @@ class ModelSnapshot:
         trained = self._tensors["trained"]
         self._index = np.int32 if index_type(len(trained)) is torch.int32 else np.int64
         self._max_changes = trained.nbytes // (trained.itemsize + self._index().itemsize) // (1 if is_compressed else 4)
-        """Beyond this many, the changes with their indices are larger than the model. With no compressor, a step that
-        happens to be sparse must be a quarter of that, since the changes take memory beside the model."""
+        """With more changed values than this, a sparse download would be larger than the whole model. Without a
+        compressor the limit is a quarter of that, since the indices take extra memory."""
         if earlier and earlier.round == self.round - 1:
             self._note_step(earlier)
         self._messages = {0: Message({"round": self.round}, self._tensors)}
@@ -61,7 +61,7 @@ class ModelSnapshot:
         )
         stride = max(1, len(after) // _SAMPLE) | 1
         if (before[::stride] != after[::stride]).mean() * len(after) > 1.25 * self._max_changes + 64 * stride:
-            return  # a dense step is seen without reading all of it
+            return  # a sample shows that the step is dense
         pieces, count = [np.zeros(0, self._index)], 0
         for start in range(0, len(after), _PIECE):
             places = np.flatnonzero(before[start : start + _PIECE] != after[start : start + _PIECE])

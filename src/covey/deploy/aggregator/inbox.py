@@ -23,7 +23,7 @@ Outcomes = dict[str, str | None]
 class Inbox:
     def __init__(self, run_folder: RunFolder, sites: Sequence[str]) -> None:
         self._run_folder, self._folder, self._roster_path = run_folder, run_folder.path / INBOX, run_folder.path / ROLL
-        self._numbers = {site: number for number, site in enumerate(sites)}  # names are users' text
+        self._numbers = {site: number for number, site in enumerate(sites)}  # a name may not be safe in a path
         self._pruned = 0
         roster = self._read(self._roster_path) or {
             "format_version": FORMAT_VERSION,
@@ -32,7 +32,9 @@ class Inbox:
         }
         check_version(self._roster_path, roster["format_version"])
         self._entries, self.run = roster, str(roster["run"])
-        has_new_sites = roster.get("listed", len(sites)) != len(sites)  # the stored rounds were without them
+        has_new_sites = roster.get("listed", len(sites)) != len(
+            sites
+        )  # the stored answers lack them, so they are deleted
         with writing(self._folder):
             for path in self._entries_like("*" if has_new_sites else "*.partial"):
                 path.unlink()
@@ -42,7 +44,7 @@ class Inbox:
 
     @property
     def sizes(self) -> Mapping[str, Mapping[str, int]]:
-        """Each site that has ever joined, and its examples in each split."""
+        """Each site that has ever joined, and its number of examples in each split."""
         return dict(self._entries["sizes"])
 
     @property
@@ -59,7 +61,7 @@ class Inbox:
         return set(self._entries.get("left", ()))
 
     def first_size(self, site: str) -> int:
-        """Returns the training examples that a site first joined with. Updates are added up in their order."""
+        """Returns the number of training examples that a site first joined with. Updates are summed in that order."""
         return int(self._entries.get("first_sizes", {}).get(site, self._entries["sizes"].get(site, {}).get("train", 0)))
 
     def enrol(self, site: str, sizes: Mapping[str, int], serial: int) -> None:
@@ -111,7 +113,7 @@ class Inbox:
         Path(file.name).replace(self._path(task, site))
 
     def sync(self) -> None:
-        """Makes the answers' names last, once for a round. If a power cut comes first, those sites are asked again."""
+        """Syncs the folder, once per round. After a power cut before that, the sites may be asked again."""
         with suppress(OSError):  # not every system can sync a folder
             sync(self._folder)
 

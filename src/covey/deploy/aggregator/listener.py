@@ -57,7 +57,7 @@ class Listener:
     ) -> Iterator[None]:
         """`on_failed_handshake` gets the peer's address and the reason."""
         pool, barrier = ThreadPoolExecutor(DISK_THREADS, "covey-disk"), threading.Barrier(DISK_THREADS)
-        list(pool.map(lambda _: barrier.wait(), range(DISK_THREADS)))  # so that none starts in some later round
+        list(pool.map(lambda _: barrier.wait(), range(DISK_THREADS)))  # starts all of its threads now
         self._loop.set_default_executor(pool)
         thread = threading.Thread(target=self._loop.run_forever, name="covey-https", daemon=True)
         thread.start()
@@ -74,7 +74,7 @@ class Listener:
                 on_failed_handshake(address, reason or "it hung up")
 
         async def accept() -> None:
-            """asyncio's own server would not tell of failed handshakes, and aiohttp would shorten the backlog."""
+            """Accepts connections. asyncio's server hides failed handshakes, and aiohttp's shortens the backlog."""
             while True:
                 try:
                     peer, (address, *_) = await self._loop.sock_accept(port)

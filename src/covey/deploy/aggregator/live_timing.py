@@ -16,7 +16,7 @@ from covey.timing.synchronous import Untimed
 logger = logging.getLogger("covey")
 
 Collect = Callable[[int, Sequence[ClientId], int], Mapping[ClientId, int]]
-"""Offers a round to these clients, and waits for so many updates. Returns who has answered, and from which version."""
+"""Offers a round to the clients, and waits for that many updates. Returns each sender's starting model version."""
 
 
 def live(timing: Timing, collect: Collect) -> Timing:
@@ -25,7 +25,7 @@ def live(timing: Timing, collect: Collect) -> Timing:
     if timing.follows_sampler:
         return Untimed()
     if not isinstance(timing, Buffered | Synchronous):
-        raise SettingsError("A federation has no timing of your own. Use timing.Buffered or timing.Synchronous.")
+        raise SettingsError("A federation cannot use a custom timing. Use timing.Buffered or timing.Synchronous.")
     return _Live(planned=timing, collect=collect)
 
 

@@ -18,7 +18,7 @@ from covey.round.secure_sum import SecureSum
 
 logger = logging.getLogger("covey")
 
-_SENT_ZEROS = "A site had no update, and sent zeros. Its own log says why."
+_SENT_ZEROS = "A site had no update, and sent zeros. Its log says why."
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class MaskedRounds:
         try:
             total = unmasker.total(allowances)
         except Aborted as reason:
-            results = [BlockResult(aborted=self._noted(task, reason))]
+            results = [BlockResult(aborted=self._audit_abort(task, reason))]
         else:
             survivors = {self.sites[site]: answer for site, answer in unmasker.survivors.items()}
             encoding = self.secure.encoding(graph, unmasker.capacity)
@@ -58,7 +58,7 @@ class MaskedRounds:
             total = unmasker.total(dict)
         except Aborted as reason:
             logger.warning(
-                "Round %d: there are no %s metrics, since %s.", task.round, task.kind, self._noted(task, reason)
+                "Round %d: there are no %s metrics, since %s.", task.round, task.kind, self._audit_abort(task, reason)
             )
             return
         for site in unmasker.dropouts:
@@ -74,6 +74,6 @@ class MaskedRounds:
         context = SumContext(self.queue.inbox.run, task.work, graph)
         return task, graph, Unmasker(context, list(self.sites), tasks, self.ask)
 
-    def _noted(self, task: SiteTask, reason: Aborted) -> str:
+    def _audit_abort(self, task: SiteTask, reason: Aborted) -> str:
         self.queue.audit.note("aborted", task=task.name, reason=str(reason))
         return str(reason)

@@ -1,4 +1,4 @@
-"""Finds the site whose update or metrics are out of all proportion to the others'.
+"""Finds the sites whose update or metrics are on a far larger scale than the other sites'.
 
 It guards against a fault at one site, such as a wrong unit. It is no defence against an adversary; a robust rule is.
 """
@@ -22,7 +22,7 @@ def outlying_updates(answers: Mapping[str, StoredAnswer], factor: float, model_n
     outliers = set[str]()
     for name in {name for answer in answers.values() for name in answer.receipt.squares}:
         norms = {site: answer.receipt.squares.get(name, 0.0) ** 0.5 for site, answer in answers.items()}
-        norms = {site: norm for site, norm in norms.items() if norm < math.inf}  # which screening rejects
+        norms = {site: norm for site, norm in norms.items() if norm < math.inf}  # screening rejects the others
         if len(norms) == 1:
             outliers |= {site for site, norm in norms.items() if norm > factor**2 and norm > factor**2 * model_norm()}
         for site, median in medians_of_others(norms).items():
@@ -32,9 +32,10 @@ def outlying_updates(answers: Mapping[str, StoredAnswer], factor: float, model_n
 
 
 def outlying_metrics(answers: Mapping[str, StoredAnswer], sizes: Mapping[str, int], factor: float) -> set[str]:
-    """Returns the sites with a mean, or a divisor for each example, that would swamp the others'.
+    """Returns the sites with a metric whose mean, or whose weight per example, is far above the other sites'.
 
-    Losses differ more than updates do, so the factor is squared. If most are not finite, that is the model's fault.
+    Losses differ more than updates do, so the factor is squared. If most means are not finite, the model has
+    diverged, and no site is blamed.
     """
     outliers = set[str]()
     for name in {name for answer in answers.values() for name in answer.result.totals}:
@@ -48,7 +49,7 @@ def outlying_metrics(answers: Mapping[str, StoredAnswer], sizes: Mapping[str, in
 
 
 def outlying_shapes(forms: Mapping[str, str], preferred: str | None) -> set[str]:
-    """Returns the sites whose counts have other shapes than most sites'. In a tie the `preferred` ones win."""
+    """Returns the sites whose counts have other shapes than most sites'. A tie goes to the `preferred` shapes."""
     counts = Counter(forms.values())
     usual = max(counts, key=lambda form: (counts[form], form == preferred), default=None)
     return {site for site, form in forms.items() if form != usual}

@@ -54,16 +54,16 @@ class SiteExecutor(Executor):
 
     def __init__(self, prepared: Prepared, sites: Mapping[str, ClientId], outlier_factor: float) -> None:
         job, aggregator = prepared.job, prepared.server.aggregator
-        self._job, self._sites, self._factor = job, sites, outlier_factor
+        self._job, self._sites, self._outlier_factor = job, sites, outlier_factor
         self._secure = SecureSum.of(job, prepared.server.sampler)
         self._most_staleness = prepared.server.timing.most_staleness
-        self._shows_clients = prepared.evaluation.per_client
-        # A robust rule judges for itself. Under privacy updates are clipped, and none may depend on another.
+        self._evaluates_per_client = prepared.evaluation.per_client
+        # A robust rule handles outliers itself. Under privacy, no update's fate may depend on another update.
         self._screens = bool(promised(aggregator, "linear")) and not job.privacy
         self._streams = type(aggregator) is Mean and job.merge and type(job.channel) is Channel
-        self._streams &= not self._most_staleness  # a stale update is scaled first
+        self._streams &= not self._most_staleness  # a stale update is discounted before it is summed
         self._rejected: dict[str, int] = {}
-        self._usual_forms: str | None = None
+        self._last_count_shapes: str | None = None
         self._collected: tuple[dict[str, Answer], str | None] | None = None
 
     def attach(
@@ -121,7 +121,7 @@ class SiteExecutor(Executor):
         return [f"it waits for {listed('site', waiting)}"] if waiting else []
 
     def publish(self, broadcast: Broadcast) -> None:
-        """Offers this model to the sites, and lets go of those that no task is for."""
+        """Offers this model to the sites, and frees the older ones that no task uses."""
         if broadcast.round not in (snapshots := self._routes.snapshots):
             is_compressed, in_use = type(self._job.channel) is not Channel, self._queue.models_in_use
             newest = ModelSnapshot(broadcast, snapshots.get(broadcast.round - 1), is_compressed=is_compressed)
@@ -129,7 +129,7 @@ class SiteExecutor(Executor):
             self._queue.inbox.prune(self._safe_round())
 
     def _answers(self, tasks: Mapping[str, SiteTask], enough: float = math.inf) -> tuple[dict[str, Answer], str | None]:
-        """Hands out the tasks, and waits. Returns the answers of the sites that have not left, and a missed quorum."""
+        """Hands out the tasks, and waits. Returns the remaining sites' answers, and any missed quorum's message."""
         outcomes, missed_quorum = self._wait(self._queue.ask(tasks, enough))
         answers: dict[str, Answer] = {
             site: None if site not in outcomes else outcomes[site] or self._queue.inbox.answer(task.name, site)
@@ -141,8 +141,10 @@ class SiteExecutor(Executor):
     def _update_task(self, round: int, client: ClientId, state: State | None, planned: int = 0) -> SiteTask:
         # A stale update counts in a later round than its state is named after, and a restart may go back before that.
         settled = max(0, self._safe_round() - self._most_staleness)
-        told = {"settled": settled, "planned": planned, "rejected": self._rejected.get(str(client), 0)}
-        return SiteTask.parse({"kind": "update", "round": round, "counted": _state_round(state), **told})
+        counted, rejected = _state_round(state), self._rejected.get(str(client), 0)
+        return SiteTask(
+            kind="update", round=round, counted=counted, settled=settled, planned=planned, rejected=rejected
+        )
 
     def _train(self, broadcast: Broadcast, blocks: list[Block]) -> Iterator[BlockResult]:
         tasks = {
@@ -167,23 +169,28 @@ class SiteExecutor(Executor):
         stored = {site: answer for site, answer in answers.items() if isinstance(answer, StoredAnswer)}
         sizes = {site: answer.receipt.examples or inbox.sizes[site]["train"] for site, answer in stored.items()}
         model_norm = functools.cache(lambda: math.hypot(*map(norm, broadcast.weights)))
-        for site in outlying_updates(stored, self._factor, model_norm) if self._screens else ():
+        for site in outlying_updates(stored, self._outlier_factor, model_norm) if self._screens else ():
             answers[site], self._rejected[site] = OUTLIER, round
             self._queue.audit.note("rejected", site=site, task=update_name(round), reason=OUTLIER)
             del stored[site]
-        spoilt = self._without_metrics(outlying_metrics(stored, sizes, self._factor), round, "training")
-        begun = {site: task_round(answers[site], round) for site in self._sites if site in answers}
+        excluded = outlying_metrics(stored, sizes, self._outlier_factor)
+        self._log_excluded_metrics(excluded, round, "training")
+        task_rounds = {site: task_round(answers[site], round) for site in self._sites if site in answers}
         if logs_arrivals:
-            arrivals = [[self._sites[site], begun[site] - 1] for site in begun if site in stored and not missed_quorum]
+            arrivals = [
+                [self._sites[site], task_rounds[site] - 1]
+                for site in task_rounds
+                if site in stored and not missed_quorum
+            ]
             yield BlockResult(metrics={ARRIVALS: arrivals})
-        # A simulation takes the oldest first, and then the largest. A site's growth must not change a replay's order.
-        for site in sorted(begun, key=lambda site: (begun[site], -inbox.first_size(site))):
+        # As in a simulation: the stalest first, then the largest. First sizes keep the order fixed if a site grows.
+        for site in sorted(task_rounds, key=lambda site: (task_rounds[site], -inbox.first_size(site))):
             client, answer = self._sites[site], answers[site]
             if not isinstance(answer, StoredAnswer):
                 yield without_update(client, answer)
                 continue
             weight = {"examples": sizes[site], "uniform": 1, "tokens": answer.result.weight}[self._job.weighting]
-            metrics = MetricSums() if site in spoilt else answer.result.metrics
+            metrics = MetricSums() if site in excluded else answer.result.metrics
             yield BlockResult([self._update(client, weight, answer, metrics)], kept_states({client: answer}, round))
         if missed_quorum and not self._job.privacy:  # a skipped round would reveal who was sampled
             raise Skip(missed_quorum)
@@ -194,13 +201,12 @@ class SiteExecutor(Executor):
         shapes = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in answer.forms.items()}
         return StreamedUpdate((client,), weight, shapes, metrics, answer=answer)
 
-    def _without_metrics(self, sites: set[str], round: int, what: str) -> set[str]:
+    def _log_excluded_metrics(self, sites: set[str], round: int, what: str) -> None:
         for site in sorted(sites):
             logger.warning(
-                "Round %d: the %s metrics lack the site %r, whose own do not fit the others'.", round, what, site
+                "Round %d: the %s metrics lack the site %r, whose values are outliers or malformed.", round, what, site
             )
             self._queue.audit.note("rejected", site=site, task=f"{round}-{what}", reason="its metrics do not fit")
-        return sites
 
     def _evaluate(self, broadcast: Broadcast, blocks: list[EvaluationBlock]) -> Iterator[Scores]:
         [block] = blocks
@@ -216,25 +222,25 @@ class SiteExecutor(Executor):
             )
             for client, rows in block.spans
         }
-        if self._masked and not self._shows_clients:
+        if self._masked and not self._evaluates_per_client:
             yield from self._masked.scores(tasks)
             return
         answers, stored = self._answers(tasks)[0], dict[str, StoredAnswer]()
         for site, answer in answers.items():
             if not isinstance(answer, StoredAnswer):
                 logger.warning("Round %d: the %s metrics lack the site %r.", broadcast.round, split, site)
-            elif answer.result.totals:  # which a site's policy may withhold
+            elif answer.result.totals:  # a site's policy may withhold them
                 stored[site] = answer
         sizes = {str(client): len(rows) for client, rows in block.spans}
-        forms = {site: form for site, answer in stored.items() if (form := self._form_of_counts(answer))}
-        spoilt = outlying_metrics(stored, sizes, self._factor) | (stored.keys() - forms.keys())
-        spoilt |= outlying_shapes(forms, self._usual_forms)
-        self._without_metrics(spoilt, broadcast.round, split)
-        for site in (site for site in stored if site not in spoilt):
-            client, self._usual_forms = self._sites[site], forms[site]
+        forms = {site: form for site, answer in stored.items() if (form := self._count_shapes(answer))}
+        excluded = outlying_metrics(stored, sizes, self._outlier_factor) | (stored.keys() - forms.keys())
+        excluded |= outlying_shapes(forms, self._last_count_shapes)
+        self._log_excluded_metrics(excluded, broadcast.round, split)
+        for site in (site for site in stored if site not in excluded):
+            client, self._last_count_shapes = self._sites[site], forms[site]
             yield Scores({client: stored[site].result.metrics}, {client: restored(stored[site].tensors())})
 
-    def _form_of_counts(self, answer: StoredAnswer) -> str | None:
+    def _count_shapes(self, answer: StoredAnswer) -> str | None:
         """Describes the shapes and types of a site's counts, or returns None if their metrics do not accept them."""
         try:
             counts = restored(answer.tensors())

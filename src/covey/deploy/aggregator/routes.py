@@ -39,7 +39,7 @@ _POLL_SECONDS = 30
 _WRITE_BYTES = 2**18
 """The size of one write. TLS copies its input several times, so it should fit in a core's cache."""
 _SILENT_SECONDS = 120
-"""A transfer in which no chunk passes for so long is given up. Its site may try again."""
+"""A transfer times out after this long without a chunk. The site may try again."""
 
 
 class Routes:
@@ -83,7 +83,7 @@ class Routes:
         return site
 
     def _begin_transfer(self, site: str) -> None:
-        """Cancels the site's previous transfer, which can only be hanging on a connection that it has given up."""
+        """Cancels the site's previous transfer, which can only be stuck on a connection that it has abandoned."""
         if (older := self._transfers.get(site)) and not older.done() and older is not asyncio.current_task():
             older.cancel()
         self._transfers[site] = asyncio.current_task()
@@ -128,7 +128,7 @@ class Routes:
                 403, "unknown", "A site can leave only for itself, and the aggregator names one of its plan's."
             )
         await self._queue.leave(site, party.name)
-        self._sessions[site] = secrets.token_hex(16)  # so that its process, if it runs, asks to join and is told
+        self._sessions[site] = secrets.token_hex(16)  # a running site then rejoins, and learns that it has left
         return web.json_response({"site": site})
 
     async def _task(self, request: web.Request) -> web.StreamResponse:
@@ -139,7 +139,8 @@ class Routes:
         with suppress(Refusal, ConnectionError):  # a site that is revoked meanwhile is told at its next request
             for _ in range(_POLL_SECONDS // HEARTBEAT_SECONDS):
                 offered = await self._queue.task_for(site, HEARTBEAT_SECONDS)
-                if self._site(request) and (task := offered):
+                self._site(request)
+                if task := offered:
                     break
                 await response.write(b"\n")
         with suppress(ConnectionError):
@@ -217,8 +218,11 @@ class Routes:
             frames.update(frame := await read(wire.FRAME.size))
             content = await read(parser.length(frame))
             if not left:
-                self._transfers[site] = None  # it is whole, so nothing may cut it off now
-            store(frame, content) if left and len(content) < 2**14 else await asyncio.to_thread(store, frame, content)
+                self._transfers[site] = None  # it has arrived in full, so a retry must not cancel it
+            if left and len(content) < 2**14:  # the last chunk syncs the file, so it always gets a thread
+                store(frame, content)
+            else:
+                await asyncio.to_thread(store, frame, content)
             self._queue.wanted(self._site(request), task.name)
         if left:
             raise wire.MalformedMessage("it goes on after its tensors")

@@ -29,29 +29,29 @@ RETRY_SECONDS = 15
 _SHUTDOWN_SECONDS = 3600
 """The longest that a finished run waits for a site."""
 _PHASE_NAMES = {"wait": "joining", "update": "training", "done": "done"}
-_EARLY, _RECENT = 10, 5
-_SLOWER, _LEAST_SECONDS = 1.5, 0.1
+_EARLY_ROUNDS, _RECENT_ROUNDS = 10, 5
+_SLOWDOWN_FACTOR, _SLOWDOWN_SECONDS = 1.5, 0.1
 
 
 @dataclass
 class _RoundTimes:
     """Tracks how long a site takes to answer."""
 
-    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_ROUNDS))
     early: list[float] = field(default_factory=list)
     missed: int = 0
 
     def add(self, seconds: float) -> None:
-        if len(self.recent) == _RECENT and len(self.early) < _EARLY:
+        if len(self.recent) == _RECENT_ROUNDS and len(self.early) < _EARLY_ROUNDS:
             self.early.append(self.recent[0])
         self.recent.append(round(seconds, 3))
 
     @property
     def is_slowing(self) -> bool:
-        """Whether its last five rounds take half as long again as its first ten, by their medians."""
+        """Whether the median of its last five rounds is at least 1.5 times that of its first ten."""
         if len(self.early) < 3:
             return False
-        return median(self.recent) >= max(_SLOWER * median(self.early), median(self.early) + _LEAST_SECONDS)
+        return median(self.recent) >= max(_SLOWDOWN_FACTOR * median(self.early), median(self.early) + _SLOWDOWN_SECONDS)
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Phase:
     is_closed: bool = False
     opened: float = field(default_factory=time.monotonic)
     enough: float = math.inf
-    """With so many accepted answers, it waits for no more."""
+    """The phase ends once it has this many accepted answers."""
 
     @property
     def unanswered(self) -> list[str]:
@@ -90,7 +90,7 @@ class TaskQueue:
         has_fixed_sizes: bool,
     ) -> None:
         self._has_fixed_sizes = has_fixed_sizes
-        """Whether the run counts on the sites' sizes, as SCAFFOLD's mean and per-example privacy do."""
+        """Whether the run depends on the sites' sizes, as SCAFFOLD's mean and per-example privacy do."""
         self._is_sample_secret = is_sample_secret
         """If so, nothing that a site is told may reveal how or whether a round has ended."""
         self.sites, self._federation, self.inbox, self.audit = sites, federation, inbox, audit
@@ -112,7 +112,7 @@ class TaskQueue:
                 self._changed.notify_all()
 
     async def gather(self, *, needs_all: bool) -> None:
-        """Wait until the sites have joined, as a round waits for their answers."""
+        """Waits until the sites have joined, with the same deadline and quorum as a round."""
         async with self._changed:
             known = dict[str, str | None].fromkeys(self.inbox.sizes)
             self._phase = Phase("joining", dict.fromkeys(self.sites, SiteTask(kind="wait")), known)
@@ -135,7 +135,7 @@ class TaskQueue:
                 await asyncio.to_thread(self.inbox.enrol, site, sizes, serial)
             if is_resized:
                 self.audit.note("resized", site=site, round=self.round, before=before, sizes=sizes)
-                logger.info("The site %r now has the examples %s, and had %s.", site, sizes, before)
+                logger.info("The site %r now has %s examples. Before, it had %s.", site, sizes, before)
             if self._phase.name == "joining":
                 self._phase.outcomes[site] = None
             else:
@@ -143,7 +143,7 @@ class TaskQueue:
             self._changed.notify_all()
 
     async def leave(self, site: str, asked_by: str) -> None:
-        """No round waits for the site from now on, until it joins again."""
+        """Marks the site as having left. No round waits for it until it joins again."""
         async with self._changed:
             if site not in self.inbox.left:
                 await asyncio.to_thread(self.inbox.leave, site)
@@ -203,17 +203,17 @@ class TaskQueue:
             self._record_time(site, self._phase.opened)
 
     async def dismiss(self, tasks: Mapping[str, SiteTask]) -> None:
-        """Tell the sites that the run is over, and wait while they fetch its model."""
+        """Tells the sites that the run is over, and waits while they fetch its model."""
         async with self._changed:
             self._phase = phase = Phase(next((task.name for task in tasks.values()), "done"), tasks)
             self._changed.notify_all()
-            # One that has missed the last deadline may be training still.
+            # A site that missed the last deadline may still be training.
             patience = max(RETRY_SECONDS, self._federation.deadline or 0)
             while waiting := self._waiting(phase):
                 heard = max(self.seen.get(site, phase.opened) for site in waiting)
                 if time.monotonic() > min(heard, phase.opened + _SHUTDOWN_SECONDS) + patience:
                     logger.warning(
-                        "The last model has not reached the %s. Serving the same again hands it out.",
+                        "The final model has not reached the %s. To send it, run the same `covey serve` again.",
                         listed("site", waiting),
                     )
                     return
@@ -245,15 +245,15 @@ class TaskQueue:
 
     def site_status(self, site: str) -> dict[str, Any]:
         """Returns the status without anything that depends on who else is sampled, such as a round's duration."""
-        task, whole = self.task_of(site), self.status()
+        task, full = self.task_of(site), self.status()
         return {
             "round": task.round if task else None,
-            "phase": whole["phase"] if task else "idle",
+            "phase": full["phase"] if task else "idle",
             "seconds": None,
             "waiting_for": [site] if task else [],
-            "deadline": whole["deadline"],
+            "deadline": full["deadline"],
             "quorum": None,
-            "sites": {site: whole["sites"][site]},
+            "sites": {site: full["sites"][site]},
         }
 
     def task_of(self, site: str) -> SiteTask | None:
@@ -268,9 +268,10 @@ class TaskQueue:
         missed, phase.is_closed = phase.unanswered, True
         self._changed.notify_all()
         if len(phase.accepted) < len(phase.tasks) or len(self.inbox.sizes) < len(self.sites):
-            await asyncio.to_thread(self.inbox.close, phase.name, phase.outcomes)  # or else the answers tell all
+            await asyncio.to_thread(self.inbox.close, phase.name, phase.outcomes)
         else:
-            self.inbox.sync()  # nothing else can happen meanwhile, so it needs no thread
+            # The stored answers show the outcomes. No site has work now, so blocking the loop is harmless.
+            self.inbox.sync()
         if phase.name.endswith("update"):
             for site in missed:
                 self._round_times[site].missed += 1

@@ -12,7 +12,7 @@ from covey.engine.job import Job
 from covey.round.fixed_point import COUNTS, METRIC, TALLY, FixedPoint
 
 COUNT_BYTES = 2**26
-"""The most that the counts of pooled metrics may take."""
+"""The size limit for the counts of pooled metrics."""
 _MASKED_METRICS_BYTES = 2**18
 _FLOATS = {torch.float64: np.float64, torch.float32: np.float32, torch.float16: np.float16}
 
@@ -37,10 +37,12 @@ class UploadChecks:
         result = Result.parse(head)
         if result.flaw:
             raise Refusal(422, result.flaw, f"It reports that it has no update: {result.flaw}.")
+        if task.kind != "update" and sum(wire.byte_sizes(forms).values()) > COUNT_BYTES:
+            raise wire.MalformedMessage("its counts are too large")
         if task.phase:
             self._check_secure(task, result, forms)
         elif task.kind != "update":
-            if not {name.partition("%")[0] for name in forms} <= self._pooled or _size(forms) > COUNT_BYTES:
+            if not {name.partition("%")[0] for name in forms} <= self._pooled:
                 raise wire.MalformedMessage("its tensors are not the counts of the plan's metrics")
         else:
             _require(forms, self._update)
@@ -61,8 +63,6 @@ class UploadChecks:
                 expected[whole] = shape, dtype
             elif real := forms.get(f"{COUNTS}real/{name}"):
                 expected[f"{COUNTS}real/{name}"] = (2, *real[0][1:-1], 2), torch.int64
-        if task.kind != "update" and _size(forms) > COUNT_BYTES:
-            raise wire.MalformedMessage("its counts are too large")
         return _require(forms, expected)
 
     def square_of(self, piece: wire.Piece, dtype: torch.dtype) -> float:
@@ -82,7 +82,3 @@ def _require(forms: wire.Forms, expected: wire.Forms) -> None:
     if forms != expected:
         names = ", ".join(f"{name} {dtype}{list(shape)}" for name, (shape, dtype) in expected.items())
         raise wire.MalformedMessage(f"its tensors are not {names.replace(' torch.', ' ')[:1000] or 'none'}")
-
-
-def _size(forms: wire.Forms) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms.values())

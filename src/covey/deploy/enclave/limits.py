@@ -27,7 +27,7 @@ def keep_limits() -> None:
     """Makes this process raise `Forbidden`, from now on, for what Gramine would fail at or make very slow."""
     sys.addaudithook(_audit)
     ctypes.util.find_library = lambda name: {"c": "libc.so.6"}.get(name)  # it would ask ldconfig
-    for name in ("memfd_create", "timerfd_create", "pidfd_open"):  # which raise no audit event
+    for name in ("memfd_create", "timerfd_create", "pidfd_open"):  # these raise no audit event
         if hasattr(os, name):
             setattr(os, name, functools.partial(_refuse, f"call {name}", f"os.{name}"))
 
@@ -55,6 +55,6 @@ def caps(threads: int) -> dict[str, str]:
 
 def threads_needed(threads: int) -> int:
     """Returns the peak number of threads in a process that has `threads` compute threads."""
-    gramine, covey = 3, 5  # the main one, the event loop, two for the disk, and the watch on stalls
+    gramine, covey = 3, 5  # Covey's: main, the event loop, two for the disk, and the stall watchdog
     pools = 6 * threads  # OpenMP, torch's other pool, the BLAS of NumPy and of SciPy, Arrow, and DuckDB for an import
     return gramine + covey + pools + 3  # Arrow's two for input, and its allocator's

@@ -173,7 +173,7 @@ class _Manifest:
 
 
 def _variables(threads: int) -> dict[str, str]:
-    """Returns those that the trial on the host shares with the enclave."""
+    """Returns the environment variables that the trial run on the host shares with the enclave."""
     standard = sysconfig.get_path("stdlib")
     imports = (
         path for path in _import_folders() if not path.is_relative_to(standard) or path.name.endswith("-packages")
@@ -184,7 +184,7 @@ def _variables(threads: int) -> dict[str, str]:
         "PYTHONPATH": ":".join(map(str, imports)),
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONUTF8": "1",
-        "LC_ALL": "C",  # any other maps glibc's locale files shared
+        "LC_ALL": "C",  # any other locale makes glibc use a shared mapping
     }
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from covey.errors import RunError
 
 _SMALL_PACKAGE = 500
-"""A package of up to so many files of code, such as NumPy, is trusted whole, so that its rare paths work too."""
+"""A package with at most this many code files, such as NumPy, is trusted whole, so that lazy imports work too."""
 _NOT_INSIDE = ("/proc", "/sys", "/dev", "/etc")
 
 _TRACER = """
@@ -29,10 +29,10 @@ def trace(path=sys.argv.pop(1), opened=set(), modules=set()):
         modules.update(getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
         with open("/proc/self/maps") as maps:
             mapped = {line.rstrip().split(maxsplit=5)[-1] for line in maps if ".so" in line}
-        found = [list(map(str, files)) for files in (modules, mapped, opened)]
+        groups = [list(map(str, files)) for files in (modules, mapped, opened)]
         import json
         with open(path, "w") as file:
-            json.dump([*found, globals().get("result")], file)
+            json.dump([*groups, globals().get("result")], file)
 trace()
 """
 
@@ -41,10 +41,10 @@ class Trace(NamedTuple):
     modules: set[Path]
     """The Python sources that were imported."""
     files: set[Path]
-    """All that must be trusted: those, the libraries, what was opened, and the rest of each small package."""
+    """The files to trust: the modules, shared libraries, opened files, and the rest of each small package."""
     library_bytes: int
     result: Any
-    """The program's variable of that name."""
+    """The value of the program's global variable `result`."""
 
 
 def traced(
@@ -70,7 +70,7 @@ def traced(
 
 
 def _with_aliases(libraries: set[Path]) -> Iterator[Path]:
-    """The loader asks for a library by a name such as libz.so.1, which is a link to the file that it then maps."""
+    """Yields the libraries and their links, since the loader opens a library by a link such as libz.so.1."""
     for folder in {path.parent for path in libraries}:
         yield from (path for path in folder.glob("*.so*") if path.resolve() in libraries)
 
@@ -90,6 +90,6 @@ def bytecode_file(source: Path, folder: Path) -> Path:
 
 
 def write_bytecode(source: Path, folder: Path) -> None:
-    """It is checked against the source's hash. The usual kind is checked against its time, which Gramine gives as 0."""
+    """Writes hash-checked bytecode. The default is checked by modification time, which Gramine reports as 0."""
     mode = py_compile.PycInvalidationMode.CHECKED_HASH
     py_compile.compile(str(source), str(bytecode_file(source, folder)), doraise=True, invalidation_mode=mode)

@@ -40,21 +40,21 @@ def try_party(
     """Returns the party's threads, memory and named files, or else its error's class and message."""
     logging.disable(logging.WARNING)
     try:
-        credentials, given = Credentials(identity, "site" if join else "aggregator"), Plan(plan, overrides)
+        credentials, local_plan = Credentials(identity, "site" if join else "aggregator"), Plan(plan, overrides)
         credentials.context(serving=not join)
         if join:
             import_module("covey.deploy.site.joining")
-            Connection(join, credentials, proxy, 0)  # which checks both addresses
-            party = given.for_site(credentials.party.name, data, HeldOutRows(None, ()))
+            Connection(join, credentials, proxy, 0)  # validates both addresses
+            party = local_plan.for_site(credentials.party.name, data, HeldOutRows(None, ()))
             engine, resources = party.prepared.plan(party.options)
             _try_site(party, engine, credentials.party.name, Policy.of(policy))
         else:
             import_module("covey.deploy.aggregator.serving")
-            _try_aggregator(party := given.for_aggregator(data))
+            _try_aggregator(party := local_plan.for_aggregator(data))
             resources = party.prepared.plan(party.options)[1]
     except CoveyError as error:
         return {"error": [kind.__name__ for kind in type(error).__mro__], "message": str(error)}
-    memory, files = resources.memory + resources.state_bytes, list(map(str, given.files()))
+    memory, files = resources.memory + resources.state_bytes, list(map(str, local_plan.files()))
     return {"threads": resources.threads_per_worker, "memory": memory, "files": files}
 
 
@@ -73,7 +73,7 @@ def _try_site(party: PreparedPlan, engine: EnginePlan, name: str, policy: Policy
 
 
 def _try_aggregator(party: PreparedPlan) -> None:
-    """Runs one round, and resumes for another. It asks for all, since privacy's noise is calibrated for those."""
+    """Runs one round, and resumes for another. `rounds` is the plan's, since the noise is calibrated for it."""
     options = {"rounds": party.file.required_rounds(), "out": Path("run"), "executor": _RandomSites(party.prepared.job)}
     callbacks = [*party.file.callbacks, lambda run: True]
     for _ in range(2):

@@ -26,10 +26,10 @@ T = TypeVar("T")
 
 _STREAMED = {"preload_content": False, "decode_content": False, "enforce_content_length": False}
 _TIMEOUT, _POLL_TIMEOUT = 120, 15
-"""A poll hears something every second. Left to itself, TCP would wait ever longer after an outage."""
+"""A poll gets a heartbeat every second, so it can time out early. TCP alone is slow to recover from an outage."""
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 10.0
 _WRONG_HOST = (62, 64)
-"""OpenSSL's codes for a name and an address that the certificate lacks."""
+"""OpenSSL's codes for a host name mismatch and an IP address mismatch."""
 
 
 class Connection:

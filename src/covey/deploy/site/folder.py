@@ -33,8 +33,8 @@ logger = logging.getLogger("covey")
 
 _MANIFEST, _STATES, _HELD_OUT, RESULTS = "site.json", "states", "held_out.safetensors", "results.csv"
 _JOURNAL, _PRIVACY = "secure_sum.json", "privacy.json"
-_GUARDS = (_JOURNAL, _PRIVACY, KEY, LEDGER)
-"""What keeps a site from revealing more in a run than it may."""
+_PRIVACY_RECORDS = (_JOURNAL, _PRIVACY, KEY, LEDGER)
+"""The files that record what a site has revealed in a run, so that it never reveals more than it may."""
 _RUN, _STATE = "[0-9a-f]{32}", r"round-(\d+)\.safetensors"
 
 
@@ -61,7 +61,7 @@ class SiteFolder(ModelFolder):
     def enter(
         self, run: str, *, overwrite: bool, parent: "SiteFolder | None", held_out: HeldOutRows, about: Mapping[str, Any]
     ) -> None:
-        """Makes it this run's folder, now that the aggregator has accepted the site. `about` describes the model."""
+        """Assigns the folder to this run, once the aggregator has accepted the site. `about` describes the model."""
         runs = self._runs()
         if not held_out.is_recognized and (run in runs or parent):
             raise DataError(
@@ -69,15 +69,15 @@ class SiteFolder(ModelFolder):
                 "trained on could be held out now. Restore them, or keep the held-out rows in files of their own."
             )
         if runs and run not in runs:
-            # Else an aggregator could start over again and again, and have the same rounds unmasked or noised anew.
-            is_guarded = any(is_taken(self.path / name) for name in (_JOURNAL, LEDGER))
-            overwrite = overwrite and not (is_guarded and self.run)
-            if not overwrite and (self.model.exists() or is_taken(self.path / _STATES) or is_guarded):
+            # Otherwise an aggregator could keep starting over, to have the same rounds unmasked or noised again.
+            has_privacy_records = any(is_taken(self.path / name) for name in (_JOURNAL, LEDGER))
+            overwrite = overwrite and not (has_privacy_records and self.run)
+            if not overwrite and (self.model.exists() or is_taken(self.path / _STATES) or has_privacy_records):
                 raise SettingsError(
                     f"{self.path} holds this site's results of another run. Give this run its own folder with --out, "
                     "or replace them with --overwrite (overwrite=True)."
                 )
-            self.delete(_STATES, MODEL, ADAPTER, _HELD_OUT, RESULTS, *_GUARDS)
+            self.delete(_STATES, MODEL, ADAPTER, _HELD_OUT, RESULTS, *_PRIVACY_RECORDS)
         elif not runs and self.model.exists():
             self._set_model_aside()
         self.claim(_MANIFEST)
@@ -87,7 +87,7 @@ class SiteFolder(ModelFolder):
             self.claim(_HELD_OUT)
             write_whole(self.path / _HELD_OUT, encode_state(flat(held_out.record)), private=True)
         self.run = run
-        for name in _GUARDS:  # a run that continues another goes on from what that has revealed
+        for name in _PRIVACY_RECORDS:  # a continued run inherits what its parent has revealed
             if parent and (parent.path / name).exists() and not (self.path / name).exists():
                 self.claim(name)
                 write_whole(self.path / name, (parent.path / name).read_bytes(), private=True)
@@ -158,7 +158,7 @@ class SiteFolder(ModelFolder):
         return self.path / _STATES / self.run / f"round-{round:06}.safetensors"
 
     def _runs(self) -> list[str]:
-        """Returns the folder's run ids. Format 1 has no manifest, so the subfolders of states tell, maybe several."""
+        """Returns the folder's run ids. Format 1 has no manifest, but a subfolder of states for each run."""
         if manifest := self.read_manifest():
             return [manifest["run"]]
         return self._state_folders()
@@ -179,7 +179,7 @@ class SiteFolder(ModelFolder):
         if self._state_folders():
             names.add(_STATES)
         if _MANIFEST in names:
-            names |= {name for name in _GUARDS if (self.path / name).exists()}
+            names |= {name for name in _PRIVACY_RECORDS if (self.path / name).exists()}
         if (names or (self.path / LOCK).exists()) and read_notes(self.model) == PLAIN:
             names.add(MODEL)
         return names

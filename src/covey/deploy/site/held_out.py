@@ -1,7 +1,7 @@
-"""Keeps each of a site's rows on its side of the hold-out when the data changes.
+"""Keeps each of a site's rows in the same split when its data changes.
 
-The fractions are drawn anew from grown data, which would hold out rows that the model has trained on. So the site
-remembers a hash of each row, and only new rows follow the new draw.
+Splitting grown data again would hold out rows that the model has trained on. So the site stores a hash of each row,
+and only new rows follow the new split.
 """
 
 from collections.abc import Iterator, Mapping
@@ -25,41 +25,50 @@ _BITS = {"train": 1, "validation": 2, "test": 4}
 
 
 class HeldOutRows:
-    def __init__(self, earlier: State | None, cut: Any) -> None:
-        """`cut` is the seed and the fractions. A record made under others is of another study."""
-        self._cut = torch.tensor(int(checksum(repr(cut)), 16))
-        self._earlier = earlier if earlier and earlier["cut"] == self._cut else None
+    def __init__(self, earlier: State | None, split_settings: Any) -> None:
+        """`split_settings` are the seed and the held-out fractions. A record made with other settings is ignored."""
+        self._settings_hash = torch.tensor(int(checksum(repr(split_settings)), 16))
+        self._earlier = earlier if earlier and earlier["cut"] == self._settings_hash else None
         self.record: State | None = None
-        """Each row's hash, and as bits the splits that it has been in. Equal rows may have been in several."""
+        """Each row's hash, and a bit mask of the splits that it has been in. Duplicate rows may have several."""
         self.is_recognized = True
-        """Whether most of the earlier rows are still there, so that the rest can be taken for new ones."""
+        """Whether most of the earlier rows are still there, so that the others can be treated as new."""
 
     def __call__(self, data: FederatedData, drawn: dict[str, Rows]) -> dict[str, Rows]:
-        hashes, sides = np.fromiter(_hashes(data), np.uint64).view(np.int64), np.zeros(int(data.sizes.sum()), np.uint8)
+        hashes, drawn_bits = (
+            np.fromiter(_hashes(data), np.uint64).view(np.int64),
+            np.zeros(int(data.sizes.sum()), np.uint8),
+        )
         for split, rows in drawn.items():
-            sides[rows] = _BITS[split]
-        known, were = np.zeros(0, np.int64), np.zeros(0, np.uint8)
-        final = sides
+            drawn_bits[rows] = _BITS[split]
+        known, known_bits = np.zeros(0, np.int64), np.zeros(0, np.uint8)
+        final = drawn_bits
         distinct = len(np.unique(hashes))
         if self._earlier:
-            known, were = self._earlier["hashes"].numpy(), self._earlier["sides"].numpy()
+            known, known_bits = self._earlier["hashes"].numpy(), self._earlier["sides"].numpy()
             places = known.searchsorted(hashes).clip(max=len(known) - 1)
-            before = np.where(known[places] == hashes, were[places], sides)
-            final = np.where(before & sides, sides, before & -before)  # the lowest bit, so training comes first
+            before = np.where(known[places] == hashes, known_bits[places], drawn_bits)
+            final = np.where(
+                before & drawn_bits, drawn_bits, before & -before
+            )  # the lowest bit, so training comes first
             self.is_recognized = 2 * len(np.intersect1d(known, hashes)) >= min(int(self._earlier["rows"]), distinct)
         merged, places = np.unique(np.concatenate([known, hashes]), return_inverse=True)
-        np.bitwise_or.at(bits := np.zeros(len(merged), np.uint8), places, np.concatenate([were, final]))
+        np.bitwise_or.at(bits := np.zeros(len(merged), np.uint8), places, np.concatenate([known_bits, final]))
         self.record = {
-            "cut": self._cut,
+            "cut": self._settings_hash,
             "rows": torch.tensor(distinct),
             "hashes": torch.from_numpy(merged),
             "sides": torch.from_numpy(bits),
         }
-        return {} if np.array_equal(final, sides) else {split: np.flatnonzero(final == _BITS[split]) for split in drawn}
+        return (
+            {}
+            if np.array_equal(final, drawn_bits)
+            else {split: np.flatnonzero(final == _BITS[split]) for split in drawn}
+        )
 
 
 def _hashes(data: FederatedData) -> Iterator[int]:
-    """Hashes what a row means, so that it stays the same when a new gap makes its column floats."""
+    """Hashes each row's normalised values, which stay the same when a new missing value turns a column to floats."""
     [client], kinds = data.client_ids, getattr(root(data), "columns", {})
     has_pictures = isinstance(kinds, Mapping) and any("encoded" in kind for kind in kinds.values())
     size, total = 1 if has_pictures else 256, data.size(client)

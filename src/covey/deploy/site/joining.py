@@ -1,4 +1,4 @@
-"""A site's main loop, which joins a run and answers its tasks, and the status query."""
+"""A site's main loop, which joins a run and answers its tasks, and the `leave` and `status` requests."""
 
 import functools
 import gc
@@ -74,14 +74,17 @@ def join(
     folder.check_names()
     parent = None if continue_from is None else folder.parent_at(continue_from)
     with Interrupts().handled(), closing(Connection(url, credentials, proxy, patience)) as connection, folder.locked():
-        given = Plan(plan, overrides)
-        cut = [given.table.get("seed", 0), *map(given.table.get("data", {}).get, ("validation", "test"))]
-        held_out = HeldOutRows(folder.read_held_out() or (parent.read_held_out() if parent else None), cut)
-        site_plan = given.for_site(credentials.party.name, data, held_out)
+        local_plan = Plan(plan, overrides)
+        split_settings = [
+            local_plan.table.get("seed", 0),
+            *map(local_plan.table.get("data", {}).get, ("validation", "test")),
+        ]
+        held_out = HeldOutRows(folder.read_held_out() or (parent.read_held_out() if parent else None), split_settings)
+        site_plan = local_plan.for_site(credentials.party.name, data, held_out)
         prepared, client = site_plan.prepared, site_plan.sites[credentials.party.name]
         check_rows(site_plan, client)
         folder.check([ADAPTER] * prepared.job.model_spec.saving.has_adapter)
-        gc.collect()  # the modules that were tried may refer to themselves
+        gc.collect()  # frees the probed models, which may have reference cycles
         engine, resources = prepared.plan(site_plan.options)
         gc.collect()
         for warning in resources.warnings:
@@ -98,7 +101,7 @@ def join(
             if not (last := _Site(connection, site_plan, client, runner, model, enter).run()):
                 return None
             assert model.broadcast
-            results = runner.own_metrics(last, model.broadcast)
+            results = runner.held_out_metrics(last, model.broadcast)
             del model, worker, runner
             gc.collect()
             connection.close()
@@ -226,7 +229,7 @@ class _Site:
         except Refusal as refusal:
             if refusal.status in (403, 428) or refusal.code == "protocol":
                 raise
-            if refusal.code != "repeated" or attempts < 2:  # else only the acknowledgement was lost
+            if refusal.code != "repeated" or attempts < 2:  # otherwise only the acknowledgement was lost
                 caveat = " An earlier attempt may have counted." if attempts > 1 and refusal.code == "late" else ""
                 logger.warning("Round %d: the answer was refused (%s). %s%s", task.round, refusal.code, refusal, caveat)
         else:

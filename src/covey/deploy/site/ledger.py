@@ -1,4 +1,4 @@
-"""A site's own account of per-example privacy. The site holds the key, so it need not trust the aggregator."""
+"""A site's own accounting for per-example privacy. The site holds the key, so it need not trust the aggregator."""
 
 import logging
 import math
@@ -35,13 +35,11 @@ class SiteLedger:
         self._secret = self._ledger.open()
         multiplier = earlier["noise_multiplier"] if earlier else privacy.multiplier(sampling, planned)
         rounds = len(self._ledger.rounds | {round})
-        epsilon, most = (
-            privacy.spent(sampling, multiplier, rounds),
-            min(filter(None, [privacy.epsilon, policy.max_epsilon]), default=math.inf),
-        )
-        if epsilon > most:
+        epsilon = privacy.spent(sampling, multiplier, rounds)
+        limit = min(privacy.epsilon or math.inf, policy.max_epsilon or math.inf)
+        if epsilon > limit:
             raise SettingsError(
-                f"Round {round} would take this site's epsilon to {epsilon:.4g}, past its limit of {most:g}. "
+                f"Round {round} would take this site's epsilon to {epsilon:.4g}, past its limit of {limit:g}. "
                 "It takes no further part. Agree on more noise or fewer rounds for another run."
             )
         self.grant = NoiseGrant.of(self._secret, site, round, multiplier)

@@ -36,8 +36,8 @@ class Policy(Record):
         with located(str(path)):
             policy = cls(**read_table(path))
             if "max_delta" in policy.model_fields_set and not policy.max_epsilon:
-                raise SettingsError("max_delta goes with max_epsilon. Add that.")
-        logger.info("Keeping to the policy in %s.", path)
+                raise SettingsError("max_delta has no effect without max_epsilon. Add that.")
+        logger.info("Using the policy in %s.", path)
         return policy
 
 
@@ -45,27 +45,27 @@ class PrivacyLimit:
     """Enforces the site's limit on epsilon. The aggregator is trusted to add any central noise as planned."""
 
     def __init__(self, policy: Policy, prepared: Prepared, rounds: int | None) -> None:
-        self._most, self._budget, privacy = policy.max_epsilon, None, prepared.privacy
-        if not self._most:
+        self._max_epsilon, self._budget, privacy = policy.max_epsilon, None, prepared.privacy
+        if not self._max_epsilon:
             return
-        asks = f"This site's policy asks for epsilon {self._most:g} and delta {policy.max_delta:g} at most"
+        asks = f"This site's policy asks for epsilon {self._max_epsilon:g} and delta {policy.max_delta:g} at most"
         if not privacy:
             raise SettingsError(f"{asks}, and the plan has no [privacy]. Agree on a private plan.")
         if privacy.delta > policy.max_delta:
             raise SettingsError(f"{asks}, and the plan's delta is {privacy.delta:g}. Agree on a lower one.")
-        if privacy.epsilon and privacy.epsilon <= self._most:  # at which the run stops
+        if privacy.epsilon and privacy.epsilon <= self._max_epsilon:  # the run stops at the plan's epsilon
             return
         if privacy.noise_multiplier is None:
             raise SettingsError(f"{asks}, and the plan's epsilon is {privacy.epsilon:g}. Agree on a lower one.")
         self._budget = prepared.privacy_budget(rounds or 1)
         self.require(rounds or 1)
-        if prepared.job.per_example:  # from here on the site's own ledger counts
+        if prepared.job.per_example:  # `SiteLedger` enforces the limit in each round
             self._budget = None
 
     def require(self, round: int) -> None:
         """Raises if that round exceeds the limit. Each is checked, since the aggregator decides how many run."""
-        if self._budget and self._most and (spent := self._budget.epsilon(round)) > self._most:
+        if self._budget and self._max_epsilon and (spent := self._budget.epsilon(round)) > self._max_epsilon:
             raise SettingsError(
-                f"Round {round} takes epsilon to {spent:.4g}, and this site's policy allows {self._most:g}. Agree on "
-                "more noise or fewer rounds."
+                f"Round {round} takes epsilon to {spent:.4g}, and this site's policy allows {self._max_epsilon:g}. "
+                "Agree on more noise or fewer rounds."
             )

@@ -1,4 +1,4 @@
-"""Checks all of a site's rows against the plan before it joins, since nobody else can see a disagreement."""
+"""Checks all of a site's rows against the plan before it joins, since no other party could notice a mismatch."""
 
 from collections import Counter
 from typing import Any
@@ -31,7 +31,7 @@ def check_rows(plan: PreparedPlan, site: ClientId) -> None:
 
 
 def _require_named_classes(plan: PreparedPlan, data: FederatedData) -> None:
-    """A source numbers its classes by those that it has, so only their names mean the same at every site."""
+    """Requires the plan to list the classes. A source numbers only those it has, so the numbers differ by site."""
     task, label = plan.file.experiment.task, plan.table["data"].get("label", "label")
     is_stated = any(
         isinstance(layer, Renumbered) or (isinstance(layer, Encoded) and layer.fitted.classes) for layer in layers(data)

@@ -147,7 +147,7 @@ class TaskRunner:
     def _input(
         self, task: SiteTask, broadcast: Broadcast, graph: MaskGraph, model_digest: Callable[[], str]
     ) -> tuple[Result, Integers]:
-        """Trains or evaluates for a secure sum, and encodes all that there is to tell."""
+        """Trains or evaluates for a secure sum, and encodes the update or scores as integers."""
         assert self._secure
         encoding, allowance = self._secure.encoding(graph, task.relayed.capacity), self._secure.allowance(self._site)
         if task.kind != "update":
@@ -201,12 +201,12 @@ class TaskRunner:
             raise wire.MalformedMessage("it asks for fine-tuning, which the plan does not have")
         scores = self._scores(task, broadcast, split, rows)
         logger.info("Round %d: %s", task.round, show(self._summary(split, scores, task.fine_tunes)))
-        if not self._shows_metrics(split) or (self._job.per_example and task.fine_tunes):  # which has no noise
+        if not self._shows_metrics(split) or (self._job.per_example and task.fine_tunes):  # fine-tuning adds no noise
             return None
         return scores.sums.get(self._site, MetricSums()), scores.counts.get(self._site, {})
 
-    def own_metrics(self, task: SiteTask, broadcast: Broadcast) -> dict[str, dict[str, float]]:
-        """Evaluates the site's last model on all of its held-out rows, also after any fine-tuning of the plan's."""
+    def held_out_metrics(self, task: SiteTask, broadcast: Broadcast) -> dict[str, dict[str, float]]:
+        """Evaluates the site's last model on all of its held-out rows, and again after the plan's fine-tuning."""
         results: dict[str, dict[str, float]] = defaultdict(dict)
         for name in ["federated", *["fine-tuned"] * bool(self._job.fine_tune)]:
             asked = task.model_copy(

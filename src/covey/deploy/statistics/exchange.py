@@ -24,7 +24,7 @@ from covey.deploy.site.connection import Connection, protocol_errors
 from covey.deploy.site.policy import Policy
 from covey.deploy.site.row_checks import check_rows
 from covey.deploy.statistics import page
-from covey.deploy.statistics.pooling import FILLED, completed, spelt_alike
+from covey.deploy.statistics.pooling import FILLED, completed, with_common_names
 from covey.deploy.statistics.summary import Summary, summarize, terms_of
 from covey.deploy.wire import MalformedMessage
 from covey.errors import CoveyError, DataError, SettingsError, listed, printable
@@ -36,7 +36,7 @@ logger = logging.getLogger("covey")
 
 PAGE, AUDIT = "stats.html", "stats.audit.jsonl"
 _MOST_BYTES = 2**24
-_POLL_SECONDS, _FAREWELL_SECONDS = 10, 30
+_POLL_SECONDS, _REPLY_SECONDS = 10, 30
 
 
 class _Reply(JsonMessage):
@@ -68,14 +68,14 @@ def gather_stats(
             logger.info(
                 "Listening on port %d for the statistics of %s.", socket.getsockname()[1], ", ".join(plan.sites)
             )
-            summaries = spelt_alike(listener.wait(gathering.gathered()))
+            summaries = with_common_names(listener.wait(gathering.gathered()))
             try:
                 settings = _write_page_and_plan(plan, summaries, target)
-            except CoveyError as error:
+            except CoveyError:
                 listener.wait(
                     gathering.tell(_Reply(error="It could not complete the plan. Its operator has the reason."))
                 )
-                raise error
+                raise
             listener.wait(gathering.tell(_Reply(settings=settings)))
     return target
 
@@ -178,7 +178,7 @@ class _Gathering:
         return self._guard.application([web.post(f"{ROOT}/stats", self._receive)], _MOST_BYTES)
 
     async def gathered(self) -> dict[str, Summary]:
-        """Waits for all sites; or from the first one on until the deadline, and then for the quorum."""
+        """Waits for all sites, or past the deadline for a quorum. The deadline counts from the first summary."""
         await self._until(lambda: bool(self._summaries))
         await self._until(lambda: len(self._summaries) == len(self._sites), self._federation.deadline)
         await self._until(lambda: len(self._summaries) >= (self._federation.quorum or 1))
@@ -190,7 +190,7 @@ class _Gathering:
         async with self._changed:
             self._reply = reply
             self._changed.notify_all()
-        await self._until(lambda: self._told >= self._summaries.keys(), _FAREWELL_SECONDS)
+        await self._until(lambda: self._told >= self._summaries.keys(), _REPLY_SECONDS)
 
     async def _until(self, holds: Callable[[], bool], seconds: float | None = None) -> None:
         with suppress(TimeoutError):
@@ -206,7 +206,7 @@ class _Gathering:
         async with self._changed:
             if self._summaries.get(site) != summary:
                 self._audit.note("statistics", site=site, address=request.remote, rows=summary.rows)
-                logger.info("The statistics of %r have come.", site)
+                logger.info("Received the statistics of %r.", site)
             self._summaries[site] = summary
             self._changed.notify_all()
         await self._until(lambda: self._reply is not None, _POLL_SECONDS)

@@ -26,8 +26,8 @@ FILLED = {
 """All the settings that come from statistics. A site takes no other from the aggregator."""
 
 
-def spelt_alike(summaries: Summaries) -> Summaries:
-    """Gives each column the first site's spelling of its name, by which the others' files are read too."""
+def with_common_names(summaries: Summaries) -> Summaries:
+    """Renames each column to the first site's spelling. The other sites' files are read under that name too."""
     names, renamed = dict[str, None](), {}
     for site, summary in summaries.items():
         usual = {written: name for name, written in matching_names(names, summary.columns).items()}
@@ -38,7 +38,7 @@ def spelt_alike(summaries: Summaries) -> Summaries:
 
 
 def column_at_each(summaries: Summaries, name: str | None) -> dict[str, Column]:
-    """Returns a feature, or for None the label, of the sites that have it."""
+    """Returns the feature `name` at each site that has it, or the label if `name` is None."""
     columns = {site: each.label if name is None else each.columns.get(name) for site, each in summaries.items()}
     return {site: column for site, column in columns.items() if column}
 
@@ -99,7 +99,7 @@ def moments_of_others(summaries: Summaries, columns: Mapping[str, Column]) -> di
 
 
 def disjoint_sites(columns: Mapping[str, Column]) -> tuple[str, str] | None:
-    """Returns two sites that each have several values and share none, as when they write them in two ways."""
+    """Returns two sites that each have several values and share none, as when they code a category differently."""
     values = {site: {folded(value) for value, _ in column.values or ()} for site, column in columns.items()}
     several = [site for site in values if len(values[site]) > 1]
     return next(
@@ -116,7 +116,7 @@ def completed(plan: Plan, summaries: Summaries) -> dict[str, Any]:
     are_names = any(isinstance(value, str) for value in classes)
     if are_names and not source.classes and len(classes) <= 6 and (pair := disjoint_sites(labels)):
         one, other = (f"{site!r} has {pooled_values([labels[site]])}" for site in pair)
-        raise DataError(f"In the label, {one} and {other}. Write them in one way, or if all are classes, state them.")
+        raise DataError(f"In the label, {one} and {other}. Spell them alike, or list all the classes in the plan.")
     if task and "classes" in task.unstated:
         settings["task.classes"] = classes if are_names or min(classes, default=0) else int(max(classes, default=0)) + 1
     elif are_names and not source.classes and not (task and "classes" in task.inferred):

@@ -1,4 +1,4 @@
-"""Summarises a site's training rows. Any count below the site's threshold is held back, which is no formal privacy."""
+"""Summarises a site's training rows. Counts below the site's threshold are held back. That is not formal privacy."""
 
 import math
 from collections import Counter
@@ -32,23 +32,24 @@ from covey.runs.fingerprint import dotted
 _Count = Annotated[Natural, Field(lt=2**40)]
 _Number = Annotated[float, Field(gt=-1e100, lt=1e100)]
 _Shape = Annotated[tuple[Annotated[Natural, Field(lt=2**24)], ...], Field(max_length=5)]
-_MISSING, _SOLVABLE = object(), 3
-"""The counts of so few distinct numbers follow from their mean and deviation."""
+_MISSING = object()
+_SOLVABLE = 3
+"""With at most this many distinct values, their counts can be solved for from the mean and the deviation."""
 
 
 class Column(JsonMessage):
-    """None stands for what is held back."""
+    """One column's statistics. A field that the site holds back is None."""
 
     shape: _Shape = ()
     dtype: Annotated[str, Field(pattern="^(uint8|float64)$")] = "float64"
     missing: _Count | None = None
     moments: list[tuple[_Number, Annotated[NonNegative, Field(lt=1e100)]]] | None = None
-    """The mean and the deviation, of an image for each channel."""
+    """The mean and the standard deviation. An image has a pair for each channel."""
     width: Positive | None = None
     bins: list[tuple[Annotated[int, Field(gt=-(2**62), lt=2**62)], _Count]] = Field(default_factory=list)
-    """A histogram. The bin i counts the values from i * width on."""
+    """A histogram. Bin i counts the values in [i * width, (i + 1) * width)."""
     values: list[tuple[str | _Number, _Count | None]] | None = None
-    """A category's values. One with no count has enough rows to be named, and its count would give away another's."""
+    """A categorical column's common values and their counts. A count is None if it would reveal a small one."""
 
 
 class Summary(JsonMessage):
@@ -60,7 +61,7 @@ class Summary(JsonMessage):
     columns: dict[str, Column] = Field(default_factory=dict)
     label: Column | None = None
     input_shape: _Shape | None = None
-    """Of data that has no columns to encode."""
+    """The shape of one input, for data that has no columns to encode."""
 
 
 def terms_of(plan: Plan) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def terms_of(plan: Plan) -> dict[str, Any]:
 
 
 def summarize(plan: Plan, site: ClientId, data: Any, min_count: int) -> Summary:
-    """`data` is a path or data in memory. Rows that the plan would drop for their gaps count here."""
+    """Summarises `data`, a path or data in memory. It includes rows that the plan would drop for missing values."""
     source = plan.source
     task = with_paths_from(plan.folder, PARTS["task"].build(plan.table["task"])) if "task" in plan.table else None
     source = source.replace(missing="zero") if source.missing == "drop" else source
@@ -127,7 +128,7 @@ def _label(data: FederatedData, name: str, names: list[str], min_count: int, *, 
 
 
 def _shown(counts: Counter[Any], min_count: int) -> dict[Any, int]:
-    """Leaves out the small counts, and then the next smallest until the total leaves their sum open."""
+    """Suppresses the small counts, and then the next smallest, until the total no longer reveals a small one."""
     shown = {key: count for key, count in counts.most_common() if count >= min_count}
     common = len(shown)  # each of which is known to have `min_count` or more
     while shown and 0 < counts.total() - sum(shown.values()) < min_count * (1 + common - len(shown)):
@@ -167,9 +168,9 @@ def _numbers(data: FederatedData, name: str, min_count: int) -> Column:
     if (np.abs(values := column[~np.isnan(column)]) > np.finfo(np.float32).max).any():
         raise not_finite("column", name)
     if has_few_gaps := 0 < len(column) - len(values) < min_count:
-        # A mean gives away how many values it is of. So some more are left out, in a number that only they tell.
-        chance = np.random.default_rng(xxh3_64_intdigest(values.tobytes()))
-        values = chance.permutation(values)[chance.integers(min_count, 2 * min_count) :]
+        # A mean can reveal its count, and so the few missing. Drop some more, in a number seeded by the data.
+        rng = np.random.default_rng(xxh3_64_intdigest(values.tobytes()))
+        values = rng.permutation(values)[rng.integers(min_count, 2 * min_count) :]
     distinct = np.unique(values, return_counts=True)[1]
     counts: Counter[Any] = Counter({_MISSING: len(column) - len(values)})
     if len(values) < min_count or (len(distinct) <= _SOLVABLE and distinct.min() < min_count):

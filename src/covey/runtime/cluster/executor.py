@@ -1,4 +1,4 @@
-"""Joins or starts a Ray cluster, without a long wait or usage reports, and runs tasks on long-lived actors.
+"""Joins or starts a Ray cluster, with usage reporting off, and runs tasks on long-lived actors.
 
 The experiment is put in the object store once, and the model once a round.
 """
@@ -32,7 +32,7 @@ _SETTINGS_FRAME = b"\x04"
 
 
 class _Actor(WorkerConnection):
-    """A worker on Ray. Its placement group tells one that waits for room from one that is slow to start."""
+    """A worker on Ray. Its placement group shows whether it is waiting for resources or only slow to start."""
 
     def __init__(self, ray: Any, actor: Any, demand: dict[str, float], device: str, *setup: Any) -> None:
         self._ray, self.device, self._group = ray, device, ray.util.placement_group([demand])
@@ -70,7 +70,7 @@ class _Actor(WorkerConnection):
 
 
 class Cluster(Dispatcher[_Actor]):
-    """Runs tasks on Ray. Unless `exactly` these `devices` are required, each worker gets a whole GPU, if it fits.
+    """Runs tasks on Ray. Each worker gets a whole GPU, unless `exactly` requires all of `devices`, which then share.
 
     `queue_timeout` is the most seconds to wait while other jobs leave no room for any worker.
     """
@@ -97,20 +97,20 @@ class Cluster(Dispatcher[_Actor]):
         if self._devices[0] != "cpu":
             gpus = self._ray.cluster_resources().get("GPU", 1)
             self._demand["GPU"] = math.floor(10_000 / math.ceil(wanted / gpus)) / 10_000 if self._exactly else 1
-        room = self._capacity()
-        if not room:
+        capacity = self._capacity()
+        if not capacity:
             raise SettingsError(
                 f"No node of the Ray cluster has {self._demand_text()}, which one worker needs. "
                 "Add one, or change device or threads_per_worker."
             )
-        if self._exactly and room < wanted:
-            logger.warning("The Ray cluster has room for %d of the %d workers that were asked for.", room, wanted)
+        if self._exactly and capacity < wanted:
+            logger.warning("The Ray cluster has room for %d of the %d workers that were asked for.", capacity, wanted)
         self._setup_refs = [self._ray.put(packed), self._ray.put(Sources.of_this_process())]
         self._cleanup.callback(self._setup_refs.clear)
         self._actor = self._ray.remote(
             num_cpus=self._demand["CPU"], num_gpus=self._demand.get("GPU", 0), max_restarts=0
         )(Actor)
-        return self._devices[:room]
+        return self._devices[:capacity]
 
     def _launch(self, device: str) -> _Actor:
         self._queued_since = time.monotonic()
@@ -145,7 +145,7 @@ class Cluster(Dispatcher[_Actor]):
         return " and ".join(f"{amount:g} {name}" for name, amount in self._demand.items())
 
     def _capacity(self) -> int:
-        """How many workers the living nodes could hold."""
+        """Returns how many workers the live nodes could hold."""
         nodes = (node["Resources"] for node in self._ray.nodes() if node["Alive"])
         return sum(int(min(node.get(name, 0) / amount for name, amount in self._demand.items())) for node in nodes)
 
@@ -164,7 +164,7 @@ def _connected(address: str, cores: int) -> Iterator[Any]:
             raise missing_extra("ray", "Ray") from None
         if ray.is_initialized() and address != "auto":
             raise SettingsError(
-                f"This process has joined a Ray cluster already, so ray={address!r} cannot be kept to. "
+                f"This process has joined a Ray cluster already, so ray={address!r} cannot be used. "
                 "Use ray='auto' for that cluster, or call ray.shutdown() first."
             )
         if not ray.is_initialized():
@@ -194,7 +194,7 @@ def _join(ray: Any, address: str, cores: int) -> None:
     except Exception as error:
         raise SettingsError(f"Ray could not start or join the cluster {address!r}: {error}") from error
     finally:
-        if threading.current_thread() is threading.main_thread():  # Ray's own would exit without saving the run
+        if threading.current_thread() is threading.main_thread():  # Ray's handler would exit without saving the run
             signal.signal(signal.SIGTERM, terminate)
 
 
