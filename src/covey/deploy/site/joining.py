@@ -1,10 +1,10 @@
-"""A site's main loop, which joins a run and answers its tasks, and the status query."""
+"""A site's main loop, which joins a run and answers its tasks, and the `leave` and `status` requests."""
 
 import functools
 import gc
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from http.client import HTTPException
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 from covey.core import ClientId
 from covey.core.digest import Digest
 from covey.core.part import describe
+from covey.core.types import Split
 from covey.deploy.credentials import Credentials
 from covey.deploy.plan import Plan, PreparedPlan
 from covey.deploy.protocol import (
@@ -73,14 +74,17 @@ def join(
     folder.check_names()
     parent = None if continue_from is None else folder.parent_at(continue_from)
     with Interrupts().handled(), closing(Connection(url, credentials, proxy, patience)) as connection, folder.locked():
-        given = Plan(plan, overrides)
-        cut = [given.table.get("seed", 0), *map(given.table.get("data", {}).get, ("validation", "test"))]
-        held_out = HeldOutRows(folder.read_held_out() or (parent.read_held_out() if parent else None), cut)
-        site_plan = given.for_site(credentials.party.name, data, held_out)
+        local_plan = Plan(plan, overrides)
+        split_settings = [
+            local_plan.table.get("seed", 0),
+            *map(local_plan.table.get("data", {}).get, ("validation", "test")),
+        ]
+        held_out = HeldOutRows(folder.read_held_out() or (parent.read_held_out() if parent else None), split_settings)
+        site_plan = local_plan.for_site(credentials.party.name, data, held_out)
         prepared, client = site_plan.prepared, site_plan.sites[credentials.party.name]
         check_rows(site_plan, client)
         folder.check([ADAPTER] * prepared.job.model_spec.saving.has_adapter)
-        gc.collect()  # the modules that were tried may refer to themselves
+        gc.collect()  # frees the probed models, which may have reference cycles
         engine, resources = prepared.plan(site_plan.options)
         gc.collect()
         for warning in resources.warnings:
@@ -97,7 +101,7 @@ def join(
             if not (last := _Site(connection, site_plan, client, runner, model, enter).run()):
                 return None
             assert model.broadcast
-            results = runner.own_metrics(last, model.broadcast)
+            results = runner.held_out_metrics(last, model.broadcast)
             del model, worker, runner
             gc.collect()
             connection.close()
@@ -137,6 +141,10 @@ def status(url: str, *, identity: StrPath = "identity", proxy: str | None = None
         return dict(json.loads(connection.ask_with_retries("GET", "/status")))
 
 
+def _sizes_text(sizes: Mapping[Split, int]) -> str:
+    return ", ".join(f"{size:,} {split}" for split, size in sizes.items())
+
+
 class _Site:
     def __init__(
         self,
@@ -149,7 +157,7 @@ class _Site:
     ) -> None:
         self._enter_run, self._run_id = enter, ""
         self._connection, self._runner, self._model, self._client = connection, runner, model, client
-        self._join_request = JoinRequest(terms=plan.terms, sizes=runner.told_sizes, versions=library_versions())
+        self._join_request = JoinRequest(terms=plan.terms, sizes=runner.reported_sizes, versions=library_versions())
         self._unsent: tuple[SiteTask, Message] | None = None
 
     def run(self) -> SiteTask | None:
@@ -175,8 +183,9 @@ class _Site:
             self._enter_run(reply.run)
             self._unsent = None
         self._connection.headers[SESSION], self._run_id, self._model.broadcast = reply.session, reply.run, None
-        sizes = ", ".join(f"{size:,} {split}" for split, size in request.sizes.items())
-        logger.info("Joined as %r, with %s examples.", self._client, sizes)
+        logger.info("Joined as %r, with %s examples.", self._client, _sizes_text(self._runner.sizes))
+        if request.sizes != self._runner.sizes:
+            logger.info("In place of those numbers, the aggregator was told %s.", _sizes_text(request.sizes))
         if differing := other_versions(request.versions, reply.versions):
             logger.warning("This site has %s, so its results may differ from a simulation's.", differing)
 
@@ -220,7 +229,7 @@ class _Site:
         except Refusal as refusal:
             if refusal.status in (403, 428) or refusal.code == "protocol":
                 raise
-            if refusal.code != "repeated" or attempts < 2:  # else only the acknowledgement was lost
+            if refusal.code != "repeated" or attempts < 2:  # otherwise only the acknowledgement was lost
                 caveat = " An earlier attempt may have counted." if attempts > 1 and refusal.code == "late" else ""
                 logger.warning("Round %d: the answer was refused (%s). %s%s", task.round, refusal.code, refusal, caveat)
         else:
