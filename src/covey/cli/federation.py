@@ -82,7 +82,7 @@ def stats(
     port: Port = 8443,
     proxy: Proxy = None,
     settings: Set = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file draft as --out.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file given as --out.")] = False,
     as_json: Json = False,
 ) -> None:
     """Gather the sites' statistics with no training, show where they differ, and complete the plan."""

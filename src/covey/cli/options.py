@@ -73,8 +73,10 @@ def train(file: "ExperimentFile", out: str | Path | None, *callbacks: Any, **opt
 
 
 def print_metrics(metrics: Mapping[str, float | None]) -> None:
+    from covey.trainer.progress import shown_value
+
     for name, value in metrics.items():
-        print(f"{name:<{max(map(len, metrics))}}  {math.nan if value is None else value:.6g}")
+        print(f"{name:<{max(map(len, metrics))}}  {shown_value(name, value, digits=6)}")
 
 
 def print_outcome(done: "Run") -> None:

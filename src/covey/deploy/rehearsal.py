@@ -76,7 +76,7 @@ def rehearse(plan: StrPath, out: StrPath, *, overrides: Iterable[str] = (), **op
 
 def _log_name(number: int, site: str) -> str:
     """Returns a safe file name for any site name. The number keeps it unique, also where case is ignored."""
-    label = re.sub(r"[^\w-]", "_", site)
+    label = re.sub(r"[^\w-]", "_", site)[:50]
     return f"{number}.log" if site == str(number) else f"{number}-{label}.log"
 
 

@@ -70,7 +70,7 @@ class RunFolder(ModelFolder):
     subfolders: ClassVar[Mapping[str, str]] = {
         CHECKPOINTS: rf"round-\d+\.(safetensors|damaged)|start\.safetensors|(clients|best)(/{VERSION_NAME})?",
         INBOX: r"\d+-[a-z]+(-\d+\.result|\.closed|\.decided)|[0-9a-f]{16}\.partial",
-        SITES: r"\d+(\.log)?",
+        SITES: r"\d+((-[\w-]+)?\.log)?",
         TENSORBOARD: r"events\.out\.tfevents\.[^/]+",
     }
 

@@ -30,10 +30,10 @@ def show(metrics: Mapping[str, Any]) -> str:
     return "  ".join(f"{name} {shown_value(name, value)}" for name, value in metrics.items())
 
 
-def shown_value(name: str, value: float | None) -> str:
+def shown_value(name: str, value: float | None, digits: int = 4) -> str:
     if value is None:
         return "nan"
-    return f"for {value:.0%} of examples" if name.endswith("_personalized") else f"{value:.4g}"
+    return f"for {value:.0%} of examples" if name.endswith("_personalized") else f"{value:.{digits}g}"
 
 
 @contextmanager

@@ -32,9 +32,7 @@ class Inbox:
         }
         check_version(self._roster_path, roster["format_version"])
         self._entries, self.run = roster, str(roster["run"])
-        has_new_sites = roster.get("listed", len(sites)) != len(
-            sites
-        )  # the stored answers lack them, so they are deleted
+        has_new_sites = roster.get("listed", len(sites)) != len(sites)  # which the stored answers lack
         with writing(self._folder):
             for path in self._entries_like("*" if has_new_sites else "*.partial"):
                 path.unlink()
