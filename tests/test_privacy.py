@@ -2,6 +2,7 @@ import json
 import math
 import os
 import shutil
+from contextlib import nullcontext
 
 import dp_accounting
 import pytest
@@ -18,6 +19,8 @@ from torch.nn.utils import parameters_to_vector
 import covey
 from covey import aggregate, attack, client, compress, data, optim, privacy, sample
 from covey.core import DELTA, Key
+from covey.core.privacy import is_sample_secret
+from covey.experiment.preparation import prepare
 from covey.privacy import chacha
 from covey.privacy.accounting import Accountant
 from covey.privacy.noise import standard_normal
@@ -454,3 +457,36 @@ def test_poisson_clients_take_part_independently():
     sizes = torch.tensor([len(sample.Poisson(rate=0.3).in_round(100, Key(1), round)) for round in range(3000)]).double()
     assert (sizes.mean().item(), sizes.var().item()) == (pytest.approx(30, abs=0.3), pytest.approx(21, rel=0.1))
     assert len(sample.Poisson(rate=1e-9).sample(10**12, Key(1))) == pytest.approx(1000, abs=150)
+
+
+SAMPLERS = sample.Poisson(rate=0.5), sample.Poisson(rate=1), sample.Cyclic(cohort=6), sample.Uniform(cohort=6)
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "aggregator", "expected"),
+    [
+        (privacy.Gaussian, aggregate.Mean, ["secret", "public", "public", "refused"]),
+        (privacy.Gaussian, aggregate.SecureMean, ["public", "public", "public", "refused"]),
+        (privacy.BLT, aggregate.Mean, ["refused", "refused", "public", "refused"]),
+        (privacy.BLT, aggregate.SecureMean, ["refused", "refused", "public", "refused"]),
+        (privacy.PerExample, aggregate.Mean, ["public"] * 4),
+        (privacy.PerExample, aggregate.SecureMean, ["public"] * 4),
+        (None, aggregate.Mean, ["public"] * 4),
+        (None, aggregate.SecureMean, ["public"] * 4),
+    ],
+)
+def test_epsilon_counts_on_the_sample_exactly_where_it_is_secret(mechanism, aggregator, expected):
+    part = mechanism and mechanism(clip=0.5, noise_multiplier=1.0, delta=1e-5)
+    for sampler, verdict in zip(SAMPLERS, expected, strict=True):
+        settings, is_secret = {"privacy": part, "sampler": sampler, "aggregator": aggregator()}, verdict == "secret"
+        if verdict == "refused":
+            with pytest.raises(covey.SettingsError, match="Cyclic"):
+                prepare(private(**settings))
+            continue
+        assert is_sample_secret(part, sampler, has_secure_sum=aggregator is aggregate.SecureMean) == is_secret
+        trial = private(**settings)
+        if budget := prepare(trial).privacy_budget(rounds=2):
+            assert budget.is_sample_secret == is_secret
+            assert budget.calibration.get("rate", 1) == (0.5 if is_secret else 1)
+        with pytest.raises(covey.SettingsError, match="secret key") if is_secret else nullcontext():
+            trial.cohort(1)

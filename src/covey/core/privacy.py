@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from covey.core.part import Count, NonNegative, OneOrSeveral, Positive
-from covey.core.server import Stateful
+from covey.core.server import Sampler, Stateful
 from covey.core.types import Schema, State
 from covey.core.update import DELTA, norm
 
@@ -81,3 +81,11 @@ class CentralPrivacy(Privacy):
     def metrics(self, state: State) -> dict[str, float]:
         """Returns the metrics of a round that starts from this state."""
         return {}
+
+
+def is_sample_secret(privacy: Privacy | None, sampler: Sampler, *, has_secure_sum: bool) -> bool:
+    """Whether epsilon counts on amplification by sampling clients, which holds only while no one knows the cohorts.
+
+    The clients of a secure sum know who else is sampled, so their sample is never secret.
+    """
+    return isinstance(privacy, CentralPrivacy) and (sampler.independent_rate or 1) < 1 and not has_secure_sum

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from covey import aggregate, compress, optim, sample
 from covey import client as client_rules
-from covey.core import Attack, CentralPrivacy, ClientRule, Compressor, Key, PooledMetric, Privacy
+from covey.core import Attack, ClientRule, Compressor, Key, PooledMetric, Privacy
 from covey.core.aggregation import Aggregator
+from covey.core.privacy import is_sample_secret
 from covey.core.server import Sampler, ServerOptimizer, Timing
 from covey.core.types import ClientId, Loss, Metric
 from covey.data import FederatedData
@@ -198,8 +199,8 @@ class Experiment(ExperimentSettings):
 
     def cohort(self, round: int) -> list[ClientId]:
         """Returns the clients that are sampled for that round. Rounds count from 1."""
-        is_secret = isinstance(self.privacy, CentralPrivacy) and not isinstance(self.aggregator, aggregate.SecureMean)
-        if is_secret and (self.sampler.independent_rate or 1) < 1:
+        has_secure_sum = isinstance(self.aggregator, aggregate.SecureMean)
+        if is_sample_secret(self.privacy, self.sampler, has_secure_sum=has_secure_sum):
             raise SettingsError("Under privacy the cohorts follow each run's secret key, and not the seed.")
         if self.timing and not self.timing.follows_sampler:
             raise SettingsError(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from covey.core import CentralPrivacy, ClientId, Key, Sampler, State
 from covey.core.part import describe
+from covey.core.privacy import is_sample_secret
 from covey.core.tree import raw_bytes
 from covey.core.types import in_order
 from covey.engine.job import Job
@@ -46,14 +47,14 @@ class CentralBudget(Budget):
         population, rate = len(job.population.client_ids), sampler.independent_rate
         self.cohort = rate * population if rate else sampler.cohort_size(population)
         """The expected cohort size. The actual size would reveal whether a client is in the data."""
-        # The clients of a secure sum know who else is sampled, so the sampling hides nothing from them.
+        self.is_sample_secret = is_sample_secret(job.privacy, sampler, has_secure_sum=bool(job.secure))
         self._accountant = Accountant(
-            rate=rate if rate and not job.secure else 1,
+            rate=rate if rate and self.is_sample_secret else 1,
             noise_multiplier=1,
             delta=self.privacy.delta,
             earlier=tuple(earlier),
         )
-        self.is_sample_secret, horizon = self._accountant.rate < 1, max(1, (self.privacy.rounds or rounds) - since)
+        horizon = max(1, (self.privacy.rounds or rounds) - since)
         self._cohorts = None
         if not rate or isinstance(self.privacy, BLT):
             self._cohorts = FixedCohorts(population=population, cohort=sampler.cohort_size(population))

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from covey.core.privacy import is_sample_secret
 from covey.deploy.aggregator.access import AccessControl
 from covey.deploy.aggregator.audit import Audit
 from covey.deploy.aggregator.buffered_queue import BufferedQueue
@@ -78,7 +79,9 @@ def serve(
         trainer: Trainer = stack.enter_context(Trainer(prepared, options, hooks))
         folder.claim(*options.writes)
         inbox, audit, port = Inbox(folder, sites), Audit(folder.path / AUDIT), socket.getsockname()[1]
-        is_secret = is_private and (prepared.server.sampler.independent_rate or 1) < 1 and not prepared.job.secure
+        is_secret = is_sample_secret(
+            prepared.privacy, prepared.server.sampler, has_secure_sum=bool(prepared.job.secure)
+        )
         make_queue = functools.partial(BufferedQueue, timing, rounds) if isinstance(timing, Buffered) else TaskQueue
         queue = make_queue(
             sites,
