@@ -15,7 +15,7 @@ from torch import Tensor
 from covey.core import PooledMetric
 from covey.core.metrics import IGNORED
 from covey.core.part import Count
-from covey.core.tree import logits_of, outline
+from covey.core.tree import logits_of, outline, sparse_tensor
 from covey.errors import DataError
 
 __all__ = ["AUPRC", "AUROC", "MultiLabel", "Perplexity", "top5"]
@@ -170,5 +170,4 @@ class Perplexity(PooledMetric):
 
 def _sparse_counts(cells: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Returns an uncoalesced sparse tensor with a 1 at each of the indices `cells`."""
-    with torch.sparse.check_sparse_tensor_invariants(False):  # torch 2.11 warns despite `check_invariants=`
-        return torch.sparse_coo_tensor(cells, torch.ones(cells.shape[1], dtype=dtype), shape)
+    return sparse_tensor(cells, torch.ones(cells.shape[1], dtype=dtype), shape, check=False)

@@ -108,6 +108,12 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
     return [sparse.indices(), sparse.values()]
 
 
+def sparse_tensor(indices: Tensor, values: Any, shape: tuple[int, ...], *, check: bool = True) -> Tensor:
+    """Returns an uncoalesced COO tensor. With `check`, indices outside the shape raise an error."""
+    with torch.sparse.check_sparse_tensor_invariants(check):  # torch 2.11 warns despite `check_invariants=`
+        return torch.sparse_coo_tensor(indices, values, shape)
+
+
 def total_bytes(tree: Any) -> int:
     return sum(part.nbytes for leaf in tensors_of(tree) for part in dense_parts(leaf))
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from covey.core.base_model import BaseModel, base_tensors
 from covey.core.layout import check_patterns, matches
 from covey.core.tensor_files import read_tensors
-from covey.core.tree import dense_parts
+from covey.core.tree import dense_parts, sparse_tensor
 from covey.errors import SettingsError, listed
 
 _COMPILED = "_orig_mod."
@@ -50,8 +50,7 @@ def restored(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
             tensors[name] = torch.view_as_complex(tensor.clone())
         elif form == "values" and name:
             indices, shape = stored[f"{name}%indices"], stored[f"{name}%shape"].tolist()
-            with torch.sparse.check_sparse_tensor_invariants():  # torch 2.11 warns despite `check_invariants=`
-                tensors[name] = torch.sparse_coo_tensor(indices, tensor, shape).coalesce()
+            tensors[name] = sparse_tensor(indices, tensor, tuple(shape)).coalesce()
         elif not (name and form in ("indices", "shape")):
             tensors[key] = tensor
     return tensors

@@ -18,7 +18,7 @@ from covey.core import Batch, Key
 from covey.core.digest import Lazy
 from covey.core.randomness import PrivateGenerators
 from covey.core.references import reachable
-from covey.core.tree import leaves, map_leaves, outline
+from covey.core.tree import leaves, map_leaves, outline, sparse_tensor
 from covey.errors import DataError
 
 Rows: TypeAlias = NDArray[np.int64]
@@ -242,8 +242,7 @@ def _as_arrays(values: Any) -> Any:
     if hasattr(values, "tocoo"):  # a SciPy sparse matrix
         matrix = values.tocoo()
         indices = torch.from_numpy(np.stack([matrix.row, matrix.col]))
-        with torch.sparse.check_sparse_tensor_invariants():  # torch 2.11 warns despite `check_invariants=`
-            values = torch.sparse_coo_tensor(indices, matrix.data, matrix.shape)
+        values = sparse_tensor(indices, matrix.data, matrix.shape)
     if isinstance(values, Tensor):  # of the sparse layouts, only COO can select rows
         return (values if values.layout is torch.strided else values.to_sparse_coo().coalesce()).detach().cpu()
     try:
