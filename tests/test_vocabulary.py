@@ -133,3 +133,8 @@ def test_untouched_rows_do_not_travel():
     )
     assert sum(map(len, compact[1])) < sum(map(len, whole[1])) / 20
     assert unpack(*compact).updates[0].delta.view(torch.int32).equal(delta.view(torch.int32))
+
+
+def test_a_blocks_result_keeps_its_other_fields_on_the_way():
+    result = BlockResult(missed=[1], uncaptured={2: "why"}, metrics={"clipped_values": 3}, aborted="too few")
+    assert unpack(*pack(result)) == result

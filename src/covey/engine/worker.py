@@ -1,7 +1,7 @@
 """The worker, which trains or evaluates one block of clients at a time and keeps no state between blocks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
@@ -87,7 +87,8 @@ class BlockResult:
             else update
             for update in self.updates
         ]
-        return BlockResult, (updates, self.states, self.unstacked, self.seconds, self.missed, (), self.uncaptured)
+        compact = replace(self, updates=updates, tables=())
+        return BlockResult, tuple(getattr(compact, each.name) for each in fields(self))
 
 
 Training: TypeAlias = Callable[[Broadcast, Iterable[Block]], Iterator[BlockResult]]
