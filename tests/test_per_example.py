@@ -421,3 +421,16 @@ def test_a_site_keeps_to_its_ledger_whatever_the_aggregator_asks(tmp_path):
     (folder.path / "privacy.ledger").write_text("")
     with pytest.raises(covey.StorageError, match="lacks some"):
         ledger(9)
+
+
+def test_fltrust_trains_on_its_public_data_without_noise():
+    """Its step has the norm of the server's update, so with one client it does not depend on that client's noise."""
+    settings = {"data": make_clients([40]), "validation": make_clients([40])[0]}
+    mechanism = privacy.PerExample(clip=1.0, noise_multiplier=0.01, delta=1e-5, public="validation")
+
+    def step_length(mechanism):
+        trial = experiment(**settings, aggregator=aggregate.FLTrust(trusted="validation"), privacy=mechanism)
+        models = trial.initial_model(), run(trial).model
+        return torch.dist(*(nn.utils.parameters_to_vector(model.parameters()) for model in models)).item()
+
+    assert step_length(mechanism) == pytest.approx(step_length(None), rel=1e-4) != 0

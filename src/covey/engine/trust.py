@@ -26,9 +26,9 @@ SERVER = "trusted data"
 
 class TrustedData:
     def __init__(self, job: Job, data: FederatedData, plan: EnginePlan, device: str) -> None:
-        self.job = replace(
-            job, population=data, merge=False, channel=Channel(job.model_spec.layout, {}), attackers=frozenset()
-        )
+        """The server's own update is neither compressed nor attacked, and its data needs no privacy."""
+        channel = Channel(job.model_spec.layout, {})
+        self.job = replace(job, population=data, merge=False, channel=channel, attackers=frozenset(), per_example=None)
         self._clients = job.population
         self._plan, self._device = replace(plan, probe_result=None, resident=None), torch.device(device)
 
