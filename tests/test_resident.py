@@ -69,6 +69,13 @@ def test_any_clients_equal_naive_fedavg(sizes, batch_size, epochs, block, is_map
     assert_same_weights(run(trial, 2, engine="resident", block=block).model, expected)
 
 
+@pytest.mark.parametrize("aggregator", [aggregate.Mean(), aggregate.Median()])
+def test_a_client_whose_targets_are_all_ignored_does_not_spoil_the_loss(aggregator):
+    clients = make_clients([8, 8, 8])
+    clients[1][1].fill_(-100)
+    assert_equals_sequential(experiment(data=clients, aggregator=aggregator))
+
+
 def some_ignored():
     """The last of each client's batches has no target at all."""
     return {

@@ -1,12 +1,13 @@
 """The tensors of a stack of clients, which stay on the device from round to round, and SGD's step on them."""
 
 from collections.abc import Callable, Iterable, Sequence, Set
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from covey.core import Role, Slot, Weights
+from covey.core.assumptions import holds
 from covey.core.metrics import MetricSums
 from covey.engine.device import sent
 from covey.engine.job import ClientTask
@@ -129,12 +130,19 @@ def _against(stacked: Tensor, per_client: Tensor) -> Tensor:
 
 
 class _ResidentUpdates(StackedUpdates):
-    """Neither sends to the device nor reads from it in a way that waits."""
+    """Avoids waiting for the device: its transfers are asynchronous, and its losses stay there."""
 
     def _sent(self, tensor: Tensor) -> Tensor:
         return sent(tensor, self._replica.device)
 
+    @cached_property
+    def _all_have_a_loss(self) -> bool:
+        """False if all of some client's targets were ignored."""
+        return holds(self._loss_sums[1].all())
+
     def _mean_loss(self, clients: slice) -> MetricSums:
+        if not self._all_have_a_loss:
+            return super()._mean_loss(clients)
         (totals, divisors), sizes = self._loss_sums[:, clients], [task.size for task in self._tasks[clients]]
         weights = self._sent(torch.tensor(sizes)) if len(sizes) > 1 else sizes[0]
         return MetricSums({"loss": ((totals / divisors * weights).sum(), sum(sizes))})

@@ -85,7 +85,7 @@ class StackedUpdates(Updates):
         return Update(tuple(task.client for task in tasks), float(weight), tensors, self._mean_loss(clients))
 
     def _mean_loss(self, clients: slice) -> MetricSums:
-        return mean_loss(self._loss_sums.numpy()[:, clients], self._tasks[clients])
+        return mean_loss(self._loss_sums.numpy(force=True)[:, clients], self._tasks[clients])
 
     def _sent(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._replica.device)
