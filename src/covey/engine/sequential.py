@@ -72,8 +72,8 @@ class Sequential:
             mean_loss=meter.mean,
             loss_terms=meter.terms,
         )
-        leaves_frozen = promised(self.rule, "leaves_frozen") or promised(self.rule, "sgd_settings")
-        if not leaves_frozen:
+        may_write_frozen = not leaves_frozen(self.rule)
+        if may_write_frozen:
             replica.invalidate_frozen()
         task.key.fold("globals").seed_globals()
         with (
@@ -82,7 +82,7 @@ class Sequential:
             self.objective.generators.following(task.key.fold("loss")),
         ):
             outcome = self.rule.train(replica.module, MeteredBatches(task.batches(), task.lengths, meter), context)
-        if lost := [slot.name for slot in replica.unsent_changes(thorough=not leaves_frozen) if slot.is_checked]:
+        if lost := [slot.name for slot in replica.unsent_changes(thorough=may_write_frozen) if slot.is_checked]:
             raise SettingsError(
                 f"Training client {task.client!r} in round {task.round} changed the {listed('tensor', lost)} in a way "
                 "that is not sent to the server. List a tensor under trained= to send it, if its shape stays the same, "
@@ -108,6 +108,11 @@ class Sequential:
         if schema_of(outcome.extras) != self.rule.extras(len(delta), delta.dtype):
             raise SettingsError(f"{name_of(self.rule)} sent {outline(outcome.extras)}. Make its `extras` match.")
         return {**outcome.extras, DELTA: delta, BUFFERS: replica.read(Role.AVERAGED)}
+
+
+def leaves_frozen(rule: ClientRule) -> bool:
+    """Whether the rule is known never to write to a frozen tensor."""
+    return bool(promised(rule, "leaves_frozen") or promised(rule, "sgd_settings"))
 
 
 def has_finite_parameters(local: State, slots: Iterable[Slot]) -> bool:

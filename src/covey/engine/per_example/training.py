@@ -16,11 +16,10 @@ from pydantic import InstanceOf
 from torch import Tensor, nn
 
 from covey.core import Batch, ClientContext, ClientRule, Key, Outcome, Schedule, Schema
-from covey.core.part import promised
 from covey.data.examples import Rows
 from covey.engine.job import ClientTask, Job, NoiseGrant
 from covey.engine.per_example.gradients import ClippedGradients, tolerated
-from covey.engine.sequential import Sequential
+from covey.engine.sequential import Sequential, leaves_frozen
 from covey.errors import SettingsError
 from covey.privacy.noise import single_precision_normal
 from covey.privacy.per_example import Sampling
@@ -132,7 +131,7 @@ class _Private(ClientRule):
 
     @property
     def leaves_frozen(self) -> bool:  # type: ignore[override]
-        return bool(promised(self.rule, "leaves_frozen") or promised(self.rule, "sgd_settings"))
+        return leaves_frozen(self.rule)
 
     @property
     def schedule(self) -> Schedule:

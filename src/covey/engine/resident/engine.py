@@ -1,7 +1,7 @@
 """Trains a block's clients as one resident stack, and each by itself if that fails."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from covey.core import ClientId, Updates, Weights
@@ -16,7 +16,7 @@ from covey.engine.resident.probe import ResidentPlan
 from covey.engine.resident.stack import ResidentStack
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.calls import CallPlan
-from covey.engine.stacked.engine import States, are_finite, concluded, failure_reason, stack_context
+from covey.engine.stacked.engine import Emit, States, are_finite, concluded, failure_reason, stack_context
 from covey.engine.stacked.feed import lockstep_groups
 from covey.engine.stacked.obstacles import SharedDraws, Unstackable
 
@@ -42,7 +42,7 @@ class Resident:
         reference: Sequential,
         tasks: Sequence[ClientTask],
         weights: Weights,
-        emit: Callable[[Updates, States], None],
+        emit: Emit,
     ) -> tuple[dict[ClientId, str], dict[ClientId, str]]:
         """Passes all updates and new states to `emit`.
 

@@ -22,6 +22,8 @@ from covey.engine.user_state import pack_state
 from covey.errors import RunError
 
 States = dict[ClientId, State]
+Emit = Callable[[Updates, States], None]
+"""Receives some clients' updates, and their new states."""
 
 STACK_BYTES = 256 * 2**20
 """The approximate memory limit for one stack's activations and per-client weights."""
@@ -68,9 +70,7 @@ class Stacked:
     """Whether the user asked for this engine, so that falling back is an error."""
     is_private: bool = False
 
-    def train(
-        self, tasks: Sequence[ClientTask], weights: Weights, emit: Callable[[Updates, States], None]
-    ) -> dict[ClientId, str]:
+    def train(self, tasks: Sequence[ClientTask], weights: Weights, emit: Emit) -> dict[ClientId, str]:
         """Passes all updates and new states to `emit`. Returns the clients whose stack failed, each with the reason.
 
         A stack that fails is trained again one client at a time. If a client then proves faulty, that was the cause.
@@ -93,9 +93,7 @@ class Stacked:
                 unstacked |= {task.client: obstacle for task in group}
         return unstacked
 
-    def _try_stack(
-        self, group: Sequence[ClientTask], weights: Weights, emit: Callable[[Updates, States], None]
-    ) -> str | None:
+    def _try_stack(self, group: Sequence[ClientTask], weights: Weights, emit: Emit) -> str | None:
         """Trains a group of several clients, or returns why that failed."""
         if len(group) == 1:
             return None
@@ -110,11 +108,8 @@ class Stacked:
 
     def _groups(self, tasks: Sequence[ClientTask]) -> Iterator[Sequence[ClientTask]]:
         """Yields groups of clients that fit in one stack, each sorted by most steps first."""
+        layout, vectors = self.reference.replica.layout, self.reference.rule.client_vectors + self.reference.is_personal
         for group in lockstep_groups(tasks, may_differ=self.probe_result.keeps_examples_apart):
-            layout, vectors = (
-                self.reference.replica.layout,
-                self.reference.rule.client_vectors + self.reference.is_personal,
-            )
             client_bytes = self.probe_result.client_bytes(layout, group[0].lengths, vectors)
             capacity = max(1, STACK_BYTES // client_bytes)
             yield from (group[start : start + capacity] for start in range(0, len(group), capacity))
