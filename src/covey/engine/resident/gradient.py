@@ -11,6 +11,7 @@ from covey.core.metrics import IGNORED
 from covey.core.tree import cloned, map_tensors, tensors_of
 from covey.engine.objective import BatchLoss, Objective
 from covey.engine.replica import Replica
+from covey.engine.stacked.copies import along_rows
 
 
 class StepResult(NamedTuple):
@@ -37,7 +38,7 @@ def client_step(
         output = objective.forward(replica.module, inputs)
         if length is not None and (ignored := _ignored_label(objective, targets)) is not None:
             is_real = torch.arange(len(targets), device=targets.device) < length
-            targets, length = torch.where(is_real.view(-1, *[1] * (targets.ndim - 1)), targets, ignored), None
+            targets, length = torch.where(along_rows(is_real, targets), targets, ignored), None
         loss = objective.loss(output, targets, len(tensors_of(batch)[0]))
         roots, incoming, loss_sums = [loss.value], [torch.ones_like(loss.value)], _sums(loss)
         if length is not None:
@@ -97,7 +98,7 @@ def _without_padding(
     )
 
     def scaled(gradient: Tensor) -> Tensor:
-        shape = -1, *[1] * (gradient.ndim - 1)
-        return torch.where(divisors.view(shape) != 0, gradient * factors.to(gradient.dtype).view(shape), 0)
+        has_terms = along_rows(divisors, gradient) != 0
+        return torch.where(has_terms, gradient * along_rows(factors.to(gradient.dtype), gradient), 0)
 
     return roots, [scaled(gradient) for gradient in gradients], sums.sum(0)

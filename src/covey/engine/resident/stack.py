@@ -14,7 +14,7 @@ from covey.engine.job import ClientTask
 from covey.engine.resident.feed import FixedStep, row_types
 from covey.engine.resident.program import Program
 from covey.engine.resident.replay import Replays
-from covey.engine.stacked.copies import Copies
+from covey.engine.stacked.copies import Copies, along_rows, squared_row_norms
 from covey.engine.stacked.feed import SHAPES_DIFFER
 from covey.engine.stacked.obstacles import Unstackable
 from covey.engine.stacked.stack import StackContext
@@ -102,19 +102,19 @@ class ResidentStack:
         result = self._program(width)([*values, *buffers], self._shared, batch, lengths, seeds)
         is_active, gradients = lengths > 0, result.gradients
         if sgd.max_grad_norm:
-            squares = [each.reshape(clients, -1).square().sum(1) for each in gradients if each is not None]
+            squares = [squared_row_norms(each) for each in gradients if each is not None]
             factors = sgd.clip_factor(torch.stack(squares).sum(0).sqrt())
-            gradients = [None if each is None else each * _against(each, factors) for each in gradients]
+            gradients = [None if each is None else each * along_rows(factors, each) for each in gradients]
         rates = self._rate * is_active
         for index, (stacked, gradient) in enumerate(zip(values, gradients, strict=True)):
             if gradient is not None:
                 velocity = self._velocities[index][:clients] if sgd.momentum else None
                 direction = sgd.direction(stacked, gradient, velocity, self._starts[index])
-                stacked.addcmul_(direction, _against(stacked, rates), value=-1)
+                stacked.addcmul_(direction, along_rows(rates, stacked), value=-1)
             if sgd.correction:
-                stacked.addcmul_(self._corrections[index][:clients], _against(stacked, rates), value=-1)
+                stacked.addcmul_(self._corrections[index][:clients], along_rows(rates, stacked), value=-1)
         for old, new in zip(buffers, result.buffers, strict=True):
-            old.copy_(torch.where(_against(old, is_active), new, old))
+            old.copy_(torch.where(along_rows(is_active, old), new, old))
         self._loss_sums[:clients].add_(torch.where(is_active[:, None], result.loss_sums, 0))
 
 
@@ -123,10 +123,6 @@ def _zeros(capacity: int, slot: Slot, device: torch.device, is_channels_last: bo
         return torch.zeros(capacity, *slot.shape, dtype=slot.dtype, device=device)
     outputs, channels, *window = slot.shape
     return torch.zeros(capacity, outputs, *window, channels, dtype=slot.dtype, device=device).movedim(-1, 2)
-
-
-def _against(stacked: Tensor, per_client: Tensor) -> Tensor:
-    return per_client.view(-1, *[1] * (stacked.ndim - 1))
 
 
 class _ResidentUpdates(StackedUpdates):

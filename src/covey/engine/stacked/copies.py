@@ -16,13 +16,13 @@ class Copies:
         """The active clients' gradients in this step, if the loss has reached the tensor."""
 
     def squared_gradient_norms(self) -> Tensor | float:
-        return 0.0 if self.gradients is None else self.gradients.reshape(len(self.gradients), -1).square().sum(1)
+        return 0.0 if self.gradients is None else squared_row_norms(self.gradients)
 
     def step(self, active: int, clip_factors: Tensor | None) -> None:
         values, gradients, self.gradients = first(self.values, active), self.gradients, None
         if gradients is not None:
             if clip_factors is not None:
-                gradients = gradients * clip_factors.view(-1, *[1] * self.start.ndim)
+                gradients = gradients * along_rows(clip_factors, gradients)
             velocities = None if self.velocities is None else first(self.velocities, active)
             self.velocities = self._sgd.step(values, gradients, velocities, self.start)
         if self._corrections is not None:
@@ -45,6 +45,15 @@ class Copies:
 
     def _deltas(self) -> Tensor:
         return (self.start - self.values).reshape(len(self.values), -1)
+
+
+def squared_row_norms(stacked: Tensor) -> Tensor:
+    return stacked.reshape(len(stacked), -1).square().sum(1)
+
+
+def along_rows(per_row: Tensor, like: Tensor) -> Tensor:
+    """Views a vector so that it broadcasts along the first axis of `like`."""
+    return per_row.view(-1, *[1] * (like.ndim - 1))
 
 
 def repeated(tensor: Tensor, clients: int) -> Tensor:
