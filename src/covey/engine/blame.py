@@ -30,7 +30,18 @@ def blamed_on(client: ClientId, doing: str = "Training") -> Iterator[None]:
 
 
 @contextmanager
+def suppress_unless_out_of_memory() -> Iterator[None]:
+    """Ends a trial that fails. A lack of memory is still raised, since free memory must not change a run's results."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+
+
+@contextmanager
 def needing_memory(doing: object, device: torch.device) -> Iterator[None]:
+    """Turns a lack of memory into an error that says what was being done, and what would help."""
     try:
         yield
     except Exception as error:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from covey.core import ClientRule, Weights
 from covey.core.layout import as_real
-from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
+from covey.engine.blame import suppress_unless_out_of_memory
 from covey.engine.deferred import Deferred
 from covey.engine.frozen_layers import large_frozen_layers, speed_up_frozen
 from covey.engine.job import ClientTask
@@ -85,27 +85,24 @@ class _Trials:
     task: ClientTask
 
     def with_more(self, fast_layers: FastLayers, **more: tuple[str, ...]) -> FastLayers:
+        """Adds those of these layers whose optimisation takes effect, unless that changes the gradients."""
         candidate = replace(fast_layers, **{kind: getattr(fast_layers, kind) + names for kind, names in more.items()})
         if candidate == fast_layers:
             return fast_layers
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                actual, spared = self._run(candidate)
-                if spared != candidate.deferred:
-                    return self.with_more(fast_layers, deferred=spared[len(fast_layers.deferred) :])
-                is_same = (actual - self._expected).norm() <= 1e-4 * self._expected.norm()
-        except Exception as error:
-            if is_out_of_memory(error):  # otherwise free memory would change the result
-                raise
-            return fast_layers
-        return candidate if is_same else fast_layers
+        with suppress_unless_out_of_memory(), warnings.catch_warnings(action="ignore"):
+            actual, fused = self._run(candidate)
+            if fused != candidate.deferred:
+                return self.with_more(fast_layers, deferred=fused[len(fast_layers.deferred) :])
+            if (actual - self._expected).norm() <= 1e-4 * self._expected.norm():
+                return candidate
+        return fast_layers
 
     @cached_property
     def _expected(self) -> Tensor:
         return self._run(FastLayers())[0]
 
     def _run(self, fast_layers: FastLayers) -> tuple[Tensor, tuple[str, ...]]:
-        """Returns the gradients, and the layers whose output was never computed by itself."""
+        """Returns the gradients, and the deferred layers whose full output was never needed."""
         replica, objective, task = self.engine.replica, self.engine.objective, self.task
         layers = dict(replica.module.named_modules())
         replica.reset(self.weights)
@@ -119,7 +116,7 @@ class _Trials:
                     layers[name].register_forward_hook(lambda layer, _, y: outputs.update({layer: y}))
                 )
             objective.loss(objective.forward(replica.module, inputs), targets).value.backward()
-        spared = {layer for layer, y in outputs.items() if isinstance(y, Deferred) and not y.origin.is_computed}
+        fused = {layer for layer, y in outputs.items() if isinstance(y, Deferred) and not y.origin.is_computed}
         dense = (torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in replica.parameters)
         gradients = torch.cat([sketched(as_real(gradient).flatten()).float() for gradient in dense])
-        return gradients, tuple(name for name in fast_layers.deferred if layers[name] in spared)
+        return gradients, tuple(name for name in fast_layers.deferred if layers[name] in fused)

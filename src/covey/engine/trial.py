@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from covey.core import DELTA, ClientId, Role, Schedule, Weights
-from covey.core.memory import is_out_of_memory
 from covey.core.part import promised
 from covey.core.tree import cloned, leaves, map_leaves
 from covey.core.update import fault
 from covey.data import FederatedData
-from covey.engine.blame import blamed_on
+from covey.engine.blame import blamed_on, suppress_unless_out_of_memory
 from covey.engine.job import ClientTask, Job
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
@@ -38,13 +37,7 @@ def probe_pair(job: Job, objective: Objective) -> list[ClientTask]:
     batch_size = min(schedule.batch_size or most, most, data.size(candidates[:2][-1]))
     # A batch of one example takes other code paths, also in torch. It is tested only if some client will have one.
     has_batch_of_one = schedule.batch_size and (data.sizes % schedule.batch_size == 1).any()
-    lengths = (
-        [batch_size]
-        if schedule.steps == 1
-        else [batch_size, batch_size, 1]
-        if has_batch_of_one
-        else [batch_size, batch_size]
-    )
+    lengths = [batch_size] if schedule.steps == 1 else [batch_size, batch_size, *([1] if has_batch_of_one else [])]
 
     def make_task(turn: int, client: ClientId) -> ClientTask:
         draws = (
@@ -144,11 +137,8 @@ def with_channels_last(job: Job, plain: Sequential, weights: Weights, task: Clie
             outputs = leaves(engine.objective.forward(engine.replica.module.eval(), doubled))
         return [*outputs, delta] if is_comparable else list(outputs)
 
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            pairs = zip(results(candidate), results(plain), strict=True)
-            return candidate if all((one - other).norm() <= 1e-2 * other.norm() for one, other in pairs) else None
-    except Exception as error:
-        if is_out_of_memory(error):  # otherwise free memory would decide the layout, and so change the result
-            raise
-        return None  # the usual layout stays, and a real fault shows in round 1
+    with suppress_unless_out_of_memory(), warnings.catch_warnings(action="ignore"):  # a real fault shows in round 1
+        pairs = zip(results(candidate), results(plain), strict=True)
+        if all((one - other).norm() <= 1e-2 * other.norm() for one, other in pairs):
+            return candidate
+    return None

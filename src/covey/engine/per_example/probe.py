@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from covey.core import Batch, ClientId, Key, Schedule, Slot, Weights
-from covey.core.memory import is_out_of_memory
 from covey.core.randomness import forked_globals, torch_draws
 from covey.core.tree import checksum, cloned, map_leaves
+from covey.engine.blame import suppress_unless_out_of_memory
 from covey.engine.job import Job, NoiseGrant
 from covey.engine.per_example.gradients import ClippedGradients
 from covey.engine.per_example.training import privately
@@ -56,7 +56,9 @@ def _refuse_changes(replica: Replica, weights: Weights, job: Job, example: Batch
     changed = [f"{name}.weight" for name in renormed] or [
         slot.name for slot in before if checksum(replica.current(slot).detach()) != before[slot]
     ]
-    if changed or (changed := [name for name in [replica.attributes.changed()] if name]):
+    if not changed and (attribute := replica.attributes.changed()):
+        changed = [attribute]
+    if changed:
         raise SettingsError(
             f"The forward pass changes the model's {listed('value', changed)}, which would carry examples past the "
             "clipping and the noise. Use a model that changes only by its gradients."
@@ -81,24 +83,20 @@ def _factored(job: Job, replica: Replica, weights: Weights, example: Batch) -> S
         gradients.add_one(cloned(example), sums) if factored is None else gradients.add_together(cloned(pair), 2, sums)
         return torch.cat([each.flatten() for each in sums.values()]) / (1 if factored is None else 2)
 
-    modes = {layer: layer.training for layer in replica.module.modules()}
-    try:
+    modes, is_same = {layer: layer.training for layer in replica.module.modules()}, False
+    with suppress_unless_out_of_memory():
         while True:
             try:
                 draws = torch_draws()
-                found = totals(names)
+                actual = totals(names)
                 break
             except Unfactorable as error:
                 names.remove(error.slot.name)
         if not torch_draws().equal(draws):
             replica.module.eval()
-            found = totals(names)
+            actual = totals(names)
         expected = totals(None)
-        return names if torch.dist(found, expected) <= 1e-3 * expected.norm() else None
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return None
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
+        is_same = bool(torch.dist(actual, expected) <= 1e-3 * expected.norm())
+    for layer, mode in modes.items():
+        layer.training = mode
+    return names if is_same else None

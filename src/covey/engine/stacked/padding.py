@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from covey.core import Role, Weights
-from covey.core.memory import is_out_of_memory
+from covey.engine.blame import suppress_unless_out_of_memory
 from covey.engine.sequential import Sequential
 
 
@@ -49,15 +49,12 @@ class TextPadding:
             gradients = torch.autograd.grad(loss, replica.parameters, allow_unused=True)
             return torch.cat([replica.flatten(Role.TRAINED, gradients), loss.detach()[None]])
 
-        try:  # the batch is cut first, since the model may take no longer one
+        is_neutral = False
+        with suppress_unless_out_of_memory():
             width = batch[0]["input_ids"].shape[1]
-            cut = padding._resized(batch, width - width // 4)
+            cut = padding._resized(batch, width - width // 4)  # the model may take no longer batch than this one
             expected, actual = results(cut), results(padding._resized(cut, max(width, 4)))
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            return None
-        finally:
-            replica.invalidate_frozen()
-        pairs = zip(actual.tensor_split([-1]), expected.tensor_split([-1]), strict=True)
-        return padding if all((one - other).norm() <= 1e-4 * other.norm() for one, other in pairs) else None
+            pairs = zip(actual.tensor_split([-1]), expected.tensor_split([-1]), strict=True)
+            is_neutral = all((one - other).norm() <= 1e-4 * other.norm() for one, other in pairs)
+        replica.invalidate_frozen()
+        return padding if is_neutral else None

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -20,6 +20,7 @@ from covey.core.part import promised
 from covey.core.randomness import python_draws, torch_draws
 from covey.core.tree import checksum, cloned, leaves, map_leaves, take_rows, tensors_of
 from covey.core.update import fault, merged
+from covey.engine.blame import suppress_unless_out_of_memory
 from covey.engine.convolutions import torch_kernels_only
 from covey.engine.deferred import nothing_deferred
 from covey.engine.job import ClientTask, Job, Needs
@@ -245,7 +246,8 @@ def _keeps_examples_apart(context: StackContext, weights: Weights, first: Any, s
         gradients = torch.autograd.grad(score, replica.parameters, allow_unused=True)  # type: ignore[arg-type]
         return [*outputs, replica.joined(gradients)]
 
-    try:
+    with suppress_unless_out_of_memory(), ExitStack() as cleanup:
+        cleanup.callback(replica.invalidate_frozen)
         _KEY.seed_globals()
         replica.reset(weights)
         before, local = torch.get_rng_state(), checksum(replica.copy_of(context.kept))
@@ -265,12 +267,7 @@ def _keeps_examples_apart(context: StackContext, weights: Weights, first: Any, s
             and are_close(resized(*[second] * repeats, first, compared=slice(-rows, None)), resized(first))
             and are_close(resized(take_rows(first, slice(1))), resized(first, second, compared=slice(1)))
         )
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return False  # whatever went wrong, batches cannot be padded or joined
-    finally:
-        replica.invalidate_frozen()
+    return False  # whatever went wrong, batches cannot be padded or joined
 
 
 def _compare(layout: Layout, weights: Weights, actual: Update, expected: Update) -> None:
