@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
@@ -90,10 +90,10 @@ def plan_engine(
 
     The other engines' probe runs on the CPU, since the planning machine may have no GPU.
     """
-    objective, why_not_resident = job.objective(), ""
+    why_not_resident = ""
     with forked_globals(job.key.fold("probe")), torch.enable_grad():
-        pair = probe_pair(job, objective)
-        broadcast = job.rule.init(weights.trained)
+        objective = job.objective()
+        pair, broadcast = probe_pair(job, objective), job.rule.init(weights.trained)
         plain = Sequential(Replica(job.model_spec), objective, job.rule.in_round(1), broadcast=broadcast)
         warn_of_missing_gradients(job, plain, weights, pair[0])
         if gpu and engine == "auto" and (block or cohort) > 1:
@@ -102,32 +102,16 @@ def plan_engine(
                     return _plan_resident(job, weights, cohort, block, gpu, forced=False)
             except Unstackable as obstacle:
                 why_not_resident = f"; not resident, as {obstacle}"
-        channels_last = with_channels_last(job, plain, weights, pair[0]) if on_cpu else None
-        fast_layers = find_fast_layers(channels_last or plain, weights, pair[0], on_cpu)
-        plan = EnginePlan(1, _REQUESTED, channels_last=bool(channels_last))
-        if engine == "auto" and (block or cohort) < 2:
-            plan = replace(plan, reason="each block has a single client")
-        elif engine != "sequential":
-            references = [channels_last, plain] if channels_last else [plain]
-            stack = block or math.ceil(cohort / 4)
-            stacked = _plan_stacking(job, references, weights, pair, stack, engine == "stacked", on_cpu)
-            plan = stacked if stacked.probe_result else replace(plan, reason=stacked.reason)
-        if plan.probe_result:
-            plan = _with_personal_probes(
-                plan, job, channels_last if channels_last and plan.channels_last else plain, weights
-            )
+        planner = _Planner(job, weights, pair, plain, on_cpu)
+        if engine == "sequential":
+            plan = planner.sequential(_REQUESTED)
+        elif engine == "auto" and (block or cohort) < 2:
+            plan = planner.sequential("each block has a single client")
         else:
-            fast_layers = (
-                with_frozen_layers(fast_layers, channels_last or plain, weights, pair[0]) if on_cpu else fast_layers
-            )
-            with suppress(Exception):  # a training function may call the model differently
-                plan = replace(plan, example_bytes=activation_bytes(plain, weights, pair[0]))
-    fast_layers = fast_layers if plan.channels_last == bool(channels_last) else FastLayers()
+            plan = planner.stacked(block or math.ceil(cohort / 4), forced=engine == "stacked")
     block = block or _default_block(job, weights, cohort, plan.probe_result)
-    plan = replace(plan, reason=plan.reason + why_not_resident)
-    return replace(
-        plan, fast_layers=fast_layers, block=block, min_blocks=math.ceil(cohort / block) if job.privacy else 1
-    )
+    min_blocks = math.ceil(cohort / block) if job.privacy else 1
+    return replace(plan, block=block, min_blocks=min_blocks, reason=plan.reason + why_not_resident)
 
 
 def plan_for_device(job: Job, weights: Weights, cohort: int, block: int | None, device: torch.device) -> EnginePlan:
@@ -155,65 +139,88 @@ def _plan_resident(
     return EnginePlan(block, f"{reason}; {widths}; {data}", resident=resident)
 
 
-def _plan_stacking(
-    job: Job,
-    references: list[Sequential],
-    weights: Weights,
-    pair: list[ClientTask],
-    stack: int,
-    forced: bool,
-    on_cpu: bool,
-) -> EnginePlan:
-    """Returns a plan for stacking like the first reference whose probe passes, or a sequential plan with the reason."""
-    if not forced and on_cpu and job.rule.schedule.steps != 1:
-        factorable = {slot.name: 0 for slot in job.model_spec.layout.stepped if len(slot.shape) <= 2}
-        is_faster, reason = _is_faster(job, stack, factorable)
-        if not is_faster:  # even at best, so skip the probe, which takes seconds for a large model
-            return EnginePlan(1, reason)
-    if not forced:
+class _Planner:
+    """Plans the sequential or the stacked engine, by trials on a `pair` of clients. The block size is left at 1."""
+
+    def __init__(self, job: Job, weights: Weights, pair: list[ClientTask], plain: Sequential, on_cpu: bool) -> None:
+        self._job, self._weights, self._pair, self._plain, self._on_cpu = job, weights, pair, plain, on_cpu
+        self._fastest = (with_channels_last(job, plain, weights, pair[0]) if on_cpu else None) or plain
+        """The sequential engine in the faster of the two memory layouts that the model can run in."""
+        self._fast_layers = find_fast_layers(self._fastest, weights, pair[0], on_cpu)
+
+    def sequential(self, reason: str) -> EnginePlan:
+        task, layers, example_bytes = self._pair[0], self._fast_layers, 0
+        if self._on_cpu:
+            layers = with_frozen_layers(layers, self._fastest, self._weights, task)
+        with suppress(Exception):  # a training function may call the model differently
+            example_bytes = activation_bytes(self._plain, self._weights, task)
+        return EnginePlan(1, reason, None, self._fastest.replica.channels_last, example_bytes, fast_layers=layers)
+
+    def stacked(self, stack: int, *, forced: bool) -> EnginePlan:
+        """Plans stacks of `stack` clients. Unless `forced`, falls back to `sequential` if they fail or are slower."""
+        if not forced and (reason := self._why_not_to_probe(stack)):
+            return self.sequential(reason)
+        try:
+            reference, result = self._probe()
+        except Unstackable as obstacle:
+            if not forced:
+                return self.sequential(f"it cannot be stacked: {obstacle}")
+            raise SettingsError(
+                f"The stacked engine cannot run this: {obstacle}. Use engine 'auto' or 'sequential'."
+            ) from None
+        is_faster, reason = self._stacking_pays(result, stack)
+        if not is_faster and not forced:
+            return self.sequential(reason)
+        reason = reason if is_faster else _REQUESTED
+        layers = self._fast_layers if reference is self._fastest else FastLayers()  # they were tried in that layout
+        plan = EnginePlan(1, reason, result, reference.replica.channels_last, result.example_bytes, fast_layers=layers)
+        return self._with_personal_probes(plan, reference)
+
+    def _why_not_to_probe(self, stack: int) -> str | None:
+        """Says why stacking cannot pay even at best. The probe takes seconds for a large model."""
+        job = self._job
+        if self._on_cpu and job.rule.schedule.steps != 1:
+            factorable = {slot.name: 0 for slot in job.model_spec.layout.stepped if len(slot.shape) <= 2}
+            is_faster, reason = _is_faster(job, stack, factorable)
+            if not is_faster:
+                return reason
         with suppress(Exception):  # the probe says what is wrong
-            if 2 * activation_bytes(references[-1], weights, pair[0]) * _median_batch(job) > STACK_BYTES:
-                return EnginePlan(1, "one client's batch already fills a stack")
-    try:
+            if 2 * activation_bytes(self._plain, self._weights, self._pair[0]) * _median_batch(job) > STACK_BYTES:
+                return "one client's batch already fills a stack"
+        return None
+
+    def _probe(self) -> tuple[Sequential, ProbeResult]:
+        """Returns the fastest reference engine that a stack matches, and the probe's result."""
+        job = self._job
         if not job.conventions.has_dense_rows:
             raise Unstackable("its batches are not dense tensors with a row for each example")
         if job.conventions.loss_in_model:
             raise Unstackable("the model computes the loss itself")
-        for reference in references:
-            with nullcontext() if reference is references[-1] else suppress(Unstackable):
-                result = probe(reference, weights, pair, job)
-                break
-    except Unstackable as obstacle:
-        if not forced:
-            return EnginePlan(1, f"it cannot be stacked: {obstacle}")
-        raise SettingsError(
-            f"The stacked engine cannot run this: {obstacle}. Use engine 'auto' or 'sequential'."
-        ) from None
-    if not on_cpu:
-        is_faster, reason = True, "on a GPU it saves a launch for each client"
-    elif result.one_pass:
-        is_faster, reason = True, "the clients' gradients come from one backward pass per block"
-    elif result.is_joint and stack <= _SMALL_STACK:
-        is_faster, reason = False, f"stacking would be slower, as it would check such a model in blocks of only {stack}"
-    else:
-        is_faster, reason = _is_faster(job, stack, result.factored, result.example_bytes, result.calls.count)
-        reason += "; each step joins the clients' batches" if is_faster and result.is_joint else ""
-    if not is_faster and not forced:
-        return EnginePlan(1, reason)
-    reason = reason if is_faster else _REQUESTED
-    return EnginePlan(1, reason, result, reference.replica.channels_last, result.example_bytes)
+        if self._fastest is not self._plain:
+            with suppress(Unstackable):
+                return self._fastest, probe(self._fastest, self._weights, self._pair, job)
+        return self._plain, probe(self._plain, self._weights, self._pair, job)
 
+    def _stacking_pays(self, result: ProbeResult, stack: int) -> tuple[bool, str]:
+        if not self._on_cpu:
+            return True, "on a GPU it saves a launch for each client"
+        if result.one_pass:
+            return True, "the clients' gradients come from one backward pass per block"
+        if result.is_joint and stack <= _SMALL_STACK:
+            return False, f"stacking would be slower, as it would check such a model in blocks of only {stack}"
+        is_faster, reason = _is_faster(self._job, stack, result.factored, result.example_bytes, result.calls.count)
+        return is_faster, reason + ("; each step joins the clients' batches" if is_faster and result.is_joint else "")
 
-def _with_personal_probes(plan: EnginePlan, job: Job, engine: Sequential, weights: Weights) -> EnginePlan:
-    """Probes the training of personal models too, since it has a rule of its own."""
-    probes, reason = dict[Purpose, ProbeResult](), plan.reason
-    for purpose, personal in job.personal_jobs.items():
-        reference = replace(engine, rule=personal.rule.in_round(1), is_personal=True)
-        try:
-            probes[purpose] = probe(reference, weights, probe_pair(personal, engine.objective), personal)
-        except Unstackable as obstacle:
-            reason += f"; no stack serves the {purpose}, as {obstacle}"
-    return replace(plan, personal_probes=probes, reason=reason)
+    def _with_personal_probes(self, plan: EnginePlan, engine: Sequential) -> EnginePlan:
+        """Probes the training of personal models too, since it has a rule of its own."""
+        probes, reason = dict[Purpose, ProbeResult](), plan.reason
+        for purpose, personal in self._job.personal_jobs.items():
+            reference = replace(engine, rule=personal.rule.in_round(1), is_personal=True)
+            try:
+                probes[purpose] = probe(reference, self._weights, probe_pair(personal, engine.objective), personal)
+            except Unstackable as obstacle:
+                reason += f"; no stack serves the {purpose}, as {obstacle}"
+        return replace(plan, personal_probes=probes, reason=reason)
 
 
 def _default_block(job: Job, weights: Weights, cohort: int, probed: ProbeResult | None) -> int:
