@@ -56,7 +56,7 @@ def read(code: CodeType) -> Analysis:
         else:
             analysis.steps.append((op.opname, op.argval))
         if op.opname in _LOADS and op.argval not in code.co_cellvars:
-            analysis.reads.append((op.argval, *_following(instructions, index + 1)))
+            analysis.reads.append((op.argval, *_attribute_path(instructions, index + 1)))
         elif op.opname in _STORES:
             analysis.changes.add((op.argval,))
         elif op.opname == "IMPORT_NAME":
@@ -65,7 +65,7 @@ def read(code: CodeType) -> Analysis:
     return analysis
 
 
-def _following(instructions: list[dis.Instruction], index: int) -> Iterator[Any]:
+def _attribute_path(instructions: list[dis.Instruction], index: int) -> Iterator[Any]:
     while index + 1 < len(instructions):
         op, after = instructions[index : index + 2]
         is_key = op.opname == "LOAD_CONST" and (after.opname == "BINARY_SUBSCR" or after.argrepr == "[]")

@@ -89,8 +89,7 @@ class CodecChannel(Channel):
     def __post_init__(self) -> None:
         self.compressor.check(self.size)
         if taken := {BUFFERS, *self.extras} & self._payload_schema.keys():
-            maker = name_of(self.compressor)
-            raise SettingsError(f"The name {min(taken)!r} is taken. Rename it in {maker}'s payload.")
+            raise SettingsError(f"The name {min(taken)!r} is taken. Rename it in {name_of(self.compressor)}'s payload.")
 
     @property
     def _payload_schema(self) -> Schema:

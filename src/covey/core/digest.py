@@ -27,7 +27,7 @@ WHOLE_BYTES = 2**31
 
 _PLAIN = (type(None), bool, int, float, complex, bytes, range, slice, type(...), np.generic, torch.dtype, Enum)
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("purelib", "platlib")})
-_MOST_DEPTH = 60
+_MAX_DEPTH = 60
 
 
 class Files(NamedTuple):
@@ -79,7 +79,7 @@ class Digest:
             self.is_lazy = True
             for part in self._once(value.source, functools.partial(_of_source, value.source)):
                 self._add(part, depth + 1, True)
-        elif depth < _MOST_DEPTH:
+        elif depth < _MAX_DEPTH:
             for part in self._once(value, functools.partial(self._parts, value)):
                 self._add(part, depth + 1, names_files and not isinstance(value, FunctionType | type))
 

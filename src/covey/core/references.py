@@ -97,7 +97,7 @@ def users_traceback(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
-def reachable(root: Any, most: int = 2000) -> list[Any]:
+def reachable(root: Any, limit: int = 2000) -> list[Any]:
     """Returns the objects nearest to `root`, through attributes, short containers, and the names that functions use."""
     objects, seen = [root], {id(root)}
     for value in objects:
@@ -122,7 +122,7 @@ def reachable(root: Any, most: int = 2000) -> list[Any]:
             children = (*getattr(value, "__dict__", {}).values(), *methods)
         for child in children:
             is_trivial = isinstance(child, str | int | float | None) or (isinstance(child, dict | set) and not child)
-            if not is_trivial and id(child) not in seen and len(objects) < most:
+            if not is_trivial and id(child) not in seen and len(objects) < limit:
                 seen.add(id(child))
                 objects.append(child)
     return objects

@@ -40,10 +40,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
         try:
             header = json.loads(file.read(min(length, _LARGEST_HEADER, size)))
-            notes, entries = (
-                header.pop(_NOTES, None) or {},
-                sorted(header.items(), key=lambda item: item[1]["data_offsets"]),
-            )
+            notes = header.pop(_NOTES, None) or {}
+            entries = sorted(header.items(), key=lambda item: item[1]["data_offsets"])
             empty = {"shape": [0], "data_offsets": [0, 0]}
             hollow = safetensors.torch.load(encode_header({name: entry | empty for name, entry in entries}))
             tensors, end = {}, 0

@@ -114,11 +114,11 @@ def is_finite(vector: Tensor, scale: float = 1.0) -> bool:
     return not vector.numel() or holds(vector.dot(vector).double() * scale**2 <= LARGEST_SQUARE)
 
 
-def as_update(vector: object, like: Tensor, maker: str) -> Tensor:
+def as_update(vector: object, like: Tensor, source: str) -> Tensor:
     """Converts what a user's code returned to `like`'s type. Any other shape is an error, not broadcast."""
     vector = torch.tensor(vector) if isinstance(vector, np.ndarray) and vector.dtype.kind == "f" else vector
     if not isinstance(vector, Tensor) or vector.shape != like.shape:
-        raise SettingsError(f"{maker} must give one tensor of {len(like):,} values, but gave {outline(vector)}.")
+        raise SettingsError(f"{source} must give one tensor of {len(like):,} values, but gave {outline(vector)}.")
     return vector.detach().to(like)
 
 

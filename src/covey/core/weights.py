@@ -56,7 +56,7 @@ def restored(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
-def _like(target: Any, saved: Any) -> Any:
+def _in_layout_of(target: Any, saved: Any) -> Any:
     is_sparse = isinstance(target, Tensor) and target.layout is not torch.strided
     return saved.to_sparse(layout=target.layout) if is_sparse else saved
 
@@ -103,7 +103,7 @@ def load_weights(module: nn.Module, saved: Mapping[str, Any], reinitialize: Sequ
     if tied := new.keys() & aliases:
         raise SettingsError(f"{min(tied)!r} is tied to a tensor that is loaded. Have reinitialize match both or none.")
     others = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
-    loaded = {name: _like(state.get(name), value) for name, value in {**aliases, **saved}.items()}
+    loaded = {name: _in_layout_of(state.get(name), value) for name, value in {**aliases, **saved}.items()}
     try:
         module.load_state_dict(others | new | loaded)
     except RuntimeError as error:

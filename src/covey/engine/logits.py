@@ -142,8 +142,8 @@ def _summary(origin: Origin, hidden: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _losses(origin: Origin, hidden: Tensor, labels: Tensor) -> Tensor:
-    own = (hidden * origin.weight.index_select(0, labels)).sum(1)
-    return _summary(origin, hidden)[0] - (own if origin.bias is None else own + origin.bias[labels])
+    label_logits = (hidden * origin.weight.index_select(0, labels)).sum(1)
+    return _summary(origin, hidden)[0] - (label_logits if origin.bias is None else label_logits + origin.bias[labels])
 
 
 def _chunk_rows(weight: Tensor) -> int:

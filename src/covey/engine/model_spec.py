@@ -60,7 +60,7 @@ class _Factory:
         return module
 
 
-def own_module(model: Callable[[], Any]) -> nn.Module:
+def unshared_module(model: Callable[[], Any]) -> nn.Module:
     """Builds a module that nobody else holds, although the user's function may return the same one each time."""
     factory = _Factory((lambda: model) if isinstance(model, nn.Module) else model, Key(0), None)
     module = factory.call_function()
@@ -146,7 +146,7 @@ def make_model_spec(
     """
     function = (lambda: model) if isinstance(model, nn.Module) else model
     factory, is_copyable = _Factory(function, key, inputs), getattr(function, "is_copyable", False)
-    factory = factory if is_copyable else _tried(factory, layout_of, check_size)
+    factory = factory if is_copyable else _detect_reuse(factory, layout_of, check_size)
     module = factory()
     base, unsaved = BaseModel.of(module), base_tensors(module)
     versions = [tensor._version for tensor in unsaved.values()]
@@ -169,7 +169,7 @@ def make_model_spec(
     return ModelSpec(factory, layout, fixed, extra_state(module), is_hollow, saving, function), layout.read(module)
 
 
-def _tried(
+def _detect_reuse(
     factory: _Factory, layout_of: Callable[[nn.Module], Layout], check_size: Callable[[Layout], None]
 ) -> _Factory:
     """Calls the function twice, since `lambda: net` returns the user's own module, which must not be trained."""

@@ -33,8 +33,8 @@ def probe_pair(job: Job, objective: Objective) -> list[ClientTask]:
     """Returns tasks for the two largest readable clients, with one key and the same few small batch lengths."""
     data, schedule = job.population, job.rule.schedule
     candidates = largest_clients(data)
-    most = _LARGE_MODELS_BATCH_SIZE if job.model_spec.is_large else _BATCH_SIZE
-    batch_size = min(schedule.batch_size or most, most, data.size(candidates[:2][-1]))
+    limit = _LARGE_MODELS_BATCH_SIZE if job.model_spec.is_large else _BATCH_SIZE
+    batch_size = min(schedule.batch_size or limit, limit, data.size(candidates[:2][-1]))
     # A batch of one example takes other code paths, also in torch. It is tested only if some client will have one.
     has_batch_of_one = schedule.batch_size and (data.sizes % schedule.batch_size == 1).any()
     lengths = [batch_size] if schedule.steps == 1 else [batch_size, batch_size, *([1] if has_batch_of_one else [])]

@@ -27,7 +27,7 @@ from covey.core.weights import load_weights
 from covey.data.encoding import Encoder
 from covey.data.examples import Rows
 from covey.engine.losses import Outputs
-from covey.engine.model_spec import own_module
+from covey.engine.model_spec import unshared_module
 from covey.errors import SettingsError
 from covey.runs.exposure import EVERYTHING
 from covey.runs.files import read_manifest, read_notes
@@ -194,7 +194,7 @@ class _RunBuilder:
         if isinstance(function, Architecture) and sizes:
             function = function.sized(tuple(sizes["input_shape"]), sizes["outputs"])
         with forked_globals(Key(self.manifest["settings"]["seed"]).fold("model")):
-            module = own_module(function)
+            module = unshared_module(function)
         load_weights(module, self.saved.tensors)
         module.load_state_dict(local or {}, strict=False)
         return module

@@ -76,6 +76,5 @@ def _optimum(cohorts: FixedCohorts, rounds: int, buffers: int) -> tuple[tuple[fl
     memories = np.geomspace(2, max(4, 2 * cohorts.separation), buffers)
     start = np.concatenate([np.log(memories - 1), -np.log(2 * memories) / 2 - 1])
     best = matrix(optimize.minimize(loss, start, method="L-BFGS-B", bounds=[(-12, 12)] * 2 * buffers).x)
-    return tuple(round(float(decay), 7) for decay in best.decays), tuple(
-        int(1e7 * scale) / 1e7 for scale in best.scales
-    )
+    decays = tuple(round(float(decay), 7) for decay in best.decays)
+    return decays, tuple(int(1e7 * scale) / 1e7 for scale in best.scales)  # rounded down, so their sum stays within 1

@@ -145,9 +145,9 @@ class Masker:
             return result, {}
         # If sites were given different models or scales, their masks do not cancel, and the sum is noise.
         binding = hashlib.sha256(context.message(model_digest, self._draft.relayed["input"].capacity)).hexdigest()
-        own_key = self._secret("masking key")
+        masking_key = self._secret("masking key")
         masks = [
-            context.pair_mask(self._site, own_key, peer, self._adverts[peer].masking_key, binding) for peer in peers
+            context.pair_mask(self._site, masking_key, peer, self._adverts[peer].masking_key, binding) for peer in peers
         ]
         message = {name: tensor.cpu().contiguous() for name, tensor in message.items()}
         apply_masks(message, [Mask(context.own_mask(self._secret("seed")), True), *masks])

@@ -27,7 +27,7 @@ from covey.engine.stacked.calls import CallPlan
 from covey.engine.stacked.draws import Draws
 from covey.engine.stacked.interception import Interception
 
-_COPIED_VALUES, _MOST_EXAMPLES = 2**24, 256
+_COPIED_VALUES, _MAX_EXAMPLES = 2**24, 256
 """The limits of one pass under vmap: the values in its examples' gradients that are not factored, and its examples."""
 _ROUNDING = 2**-20
 """The part of a norm that is added to it, so that rounding cannot take a clipped gradient past the clip."""
@@ -77,7 +77,7 @@ class ClippedGradients:
             if slot.name in (factored or ())
         }
         copied = sum(slot.size for slot in self._parameters if slot not in self._layers)
-        self._at_once = 1 if factored is None else max(1, min(_MOST_EXAMPLES, _COPIED_VALUES // max(1, copied)))
+        self._at_once = 1 if factored is None else max(1, min(_MAX_EXAMPLES, _COPIED_VALUES // max(1, copied)))
         self._interception = Interception(self._layers, replica, CallPlan(), Draws([], replica.device, False))
         self.loss_total = self.loss_divisor = 0.0
         """Of all the examples so far, without noise."""
@@ -143,20 +143,16 @@ class ClippedGradients:
                 interception.error = None
                 raise error
         loss, *sums = self._losses(outputs, batch[1], count)
-        found = torch.autograd.grad(loss, [*copies.values(), interception.anchor], allow_unused=True)
+        gradients = torch.autograd.grad(loss, [*copies.values(), interception.anchor], allow_unused=True)
         rows = {
             slot: gradient.reshape(count, -1)
-            for slot, gradient in zip(copies, found, strict=False)
+            for slot, gradient in zip(copies, gradients, strict=False)
             if gradient is not None
         }
         layers = {slot: layer for slot, layer in self._layers.items() if layer.pending}
         with torch.no_grad():
-            norms = _norms(
-                torch.stack(
-                    [*(layer.norms() for layer in layers.values()), *(_norms(row, 1) for row in rows.values())]
-                ),
-                0,
-            )
+            by_tensor = [*(layer.norms() for layer in layers.values()), *(_norms(row, 1) for row in rows.values())]
+            norms = _norms(torch.stack(by_tensor), 0)
             if not float(norms.max()) < 1e30:  # so that the factors do not underflow either
                 raise FloatingPointError
             factors = (self._clip / (1 + _ROUNDING) / norms).clamp_(max=1).to(next(iter(totals.values())).dtype)

@@ -39,7 +39,8 @@ def probe_per_example(job: Job, replica: Replica, weights: Weights) -> Job:
         task, example = first_readable(first_example, largest_clients(job.population))
         _refuse_changes(replica, weights, job, example)
         job = replace(
-            job, vectorized=_factored(job, replica, weights, example) if job.conventions.has_dense_rows else None
+            job,
+            vectorized=_factorable_tensors(job, replica, weights, example) if job.conventions.has_dense_rows else None,
         )
         engine = Sequential(replica, objective, job.rule.in_round(1), broadcast=job.rule.init(weights.trained))
         one_step = replace(task, lengths=job.rule.schedule.lengths(task.size)[: job.rule.schedule.accumulation])
@@ -65,7 +66,7 @@ def _refuse_changes(replica: Replica, weights: Weights, job: Job, example: Batch
         )
 
 
-def _factored(job: Job, replica: Replica, weights: Weights, example: Batch) -> Set[str] | None:
+def _factorable_tensors(job: Job, replica: Replica, weights: Weights, example: Batch) -> Set[str] | None:
     """Returns the tensors that stay factored under vmap, or None if vmap fails or differs from a plain backward pass.
 
     It compares at perturbed weights, so that no zero hides a branch, and with dropout off, whose masks would differ.

@@ -86,7 +86,7 @@ def _convolution(images: Tensor, filters: Tensor, bias: Tensor | None, *options:
 
     def grouped(images: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
         bias = None if bias is None else bias.flatten()
-        return _apart(
+        return _from_groups(
             aten.convolution(_as_groups(images), _joined(filters), bias, *geometry, groups * clients), clients
         )
 
@@ -104,7 +104,7 @@ def _convolution_backward(
         tensors, wanted = (_as_groups(gradient), _as_groups(images), _joined(filters)), [for_images, for_filters, False]
         of_images, of_filters, _ = aten.convolution_backward(*tensors, None, *geometry, groups * clients, wanted)
         return [
-            _apart(of_images, clients) if for_images else None,
+            _from_groups(of_images, clients) if for_images else None,
             of_filters.unflatten(0, (clients, -1)) if for_filters else None,
             gradient.sum((1, 3, 4)) if for_bias else None,
         ]
@@ -117,7 +117,7 @@ def _as_groups(images: Tensor) -> Tensor:
     return images.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
 
 
-def _apart(images: Tensor, clients: int) -> Tensor:
+def _from_groups(images: Tensor, clients: int) -> Tensor:
     """Undoes `_as_groups`. The result is contiguous, as it was in the trace, since some kernels take that on trust."""
     return torch.unflatten(images, 1, (clients, -1)).transpose(0, 1).contiguous()
 

@@ -27,12 +27,12 @@ from covey.engine.stacked.obstacles import Unstackable
 from covey.engine.stacked.probe import check_supported, perturbed
 from covey.engine.trial import activation_bytes, probe_pair
 
-_MOST_WIDTHS = 4
+_MAX_WIDTHS = 4
 _STACK_SHARE, _TABLE_SHARE = 4, 8
 """The stack gets one part in so many of the device's memory, and the data another. Both fit a half-occupied card."""
 _TOLERANCE = 2e-2
 """Rounding can tip a ReLU, which changes a deep network's gradient by up to a percent."""
-_EVERY_DRAW = 0.3
+_CONSTANT_DRAW = 0.3
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _checked_plan(job: Job, comparison: "_Comparison", row: Any, widths: Sequenc
     for width in widths[::-1]:
         with as_obstacle():
             comparison.check(plan.program(job, width).to(device), width, width)
-        if len(widths) > _MOST_WIDTHS:
+        if len(widths) > _MAX_WIDTHS:
             raise Unstackable(
                 f"its batches come in {len(widths)} sizes, and padding them would change the result, as it does with "
                 "BatchNorm or a loss that couples examples"
@@ -193,20 +193,20 @@ class _Comparison:
         stacked = list(map(torch.stack, zip(self._tensors(0).values(), self._tensors(1).values(), strict=True)))
         rows = list(map(torch.stack, zip(*map(tensors_of, batches), strict=True)))
         lengths, shared = torch.full((2,), length, device=device), [*frozen.values(), *start.values()]
-        with _exactly(), torch.no_grad():
+        with _without_tf32(), torch.no_grad():
             return program(stacked, shared, rows, lengths, lengths, lambda _, __, shape: self._draws(shape))
 
     def _eager(self, client: int, batch: Any) -> StepResult:
         reference, tensors, (frozen, start) = self.reference, self._tensors(client), self._shared()
-        with _exactly(), FromUniforms(self._draws):
+        with _without_tf32(), FromUniforms(self._draws):
             return client_step(reference.replica, reference.objective, self.sgd, tensors | frozen, start, batch, None)
 
     def _draws(self, shape: Sequence[int]) -> Tensor:
-        return torch.full(list(shape), _EVERY_DRAW, dtype=torch.float32, device=self.reference.replica.device)
+        return torch.full(list(shape), _CONSTANT_DRAW, dtype=torch.float32, device=self.reference.replica.device)
 
 
 @contextmanager
-def _exactly() -> Iterator[None]:
+def _without_tf32() -> Iterator[None]:
     """Turns TF32 off, whose rounding would hide a fault or look like one."""
     matmul: Any = torch.backends.cuda.matmul
     before = matmul.fp32_precision

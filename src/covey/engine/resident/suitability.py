@@ -14,11 +14,11 @@ from covey.engine.sequential import Sequential
 from covey.engine.stacked.feed import require_one_shape
 from covey.engine.stacked.obstacles import Unstackable
 
-_MOST_PADDING = 8
+_MAX_PADDING = 8
 """The widest batch may be so many times the mean of the clients' widest."""
 _SMALL_WIDTH = 64
 """Up to this width a step's time is that of its launches and its weights, whatever the padding."""
-_MOST_RECURRENT_STEPS = 200
+_MAX_RECURRENT_STEPS = 200
 """Each is traced by itself, which takes about a tenth of a second."""
 _SAMPLED_CLIENTS = 16
 
@@ -27,9 +27,9 @@ def check_suitable(job: Job, reference: Sequential, batch: Any) -> None:
     """Raises `Unstackable` with the reason. `batch` is one of the data's, on the device."""
     sizes, schedule = job.population.sizes, job.rule.schedule
     widths = sizes[sizes > 0].clip(max=schedule.batch_size or sizes.max())
-    if widths.max() > max(_SMALL_WIDTH, _MOST_PADDING * widths.mean()):
+    if widths.max() > max(_SMALL_WIDTH, _MAX_PADDING * widths.mean()):
         raise Unstackable(f"most of a batch of {widths.max():,} would be padding")
-    if (steps := _recurrent_steps(reference, batch)) > _MOST_RECURRENT_STEPS:
+    if (steps := _recurrent_steps(reference, batch)) > _MAX_RECURRENT_STEPS:
         raise Unstackable(f"unrolling its {steps:,} recurrent steps would take long")
     require_one_shape([batch, *_single_rows(job)])
 

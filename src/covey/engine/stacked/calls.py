@@ -70,10 +70,10 @@ class CallCounter:
         self._plan, self.counts = plan, Counter[str]()
 
     def may_draw(self, function: Any) -> bool:
-        return bool(self._plan.drawing) and name_of(function) in self._plan.drawing
+        return bool(self._plan.drawing) and function_name(function) in self._plan.drawing
 
     def next(self, function: Any) -> Call:
-        name = name_of(function)
+        name = function_name(function)
         calls, index = self._plan.calls.get(name, ()), self.counts[name]
         if index == len(calls):
             raise Unstackable(f"its forward pass calls {name} more often for some batches")
@@ -84,7 +84,7 @@ class CallCounter:
 _names: dict[Any, str] = {}
 
 
-def name_of(function: Any) -> str:
+def function_name(function: Any) -> str:
     if function not in _names:
         _names[function] = resolve_name(function) or getattr(function, "__name__", "a function")
     return _names[function]
@@ -99,10 +99,13 @@ def plan_calls(runs: Sequence[Callable[[], object]], trained: Collection[Tensor]
         traces.append(trace.calls)
     if [call.function for call in traces[0]] != [call.function for call in traces[1]]:
         traces[1] = traces[0]
-    drawing = frozenset(name_of(call.function) for call in traces[0] if call.draws)
+    drawing = frozenset(function_name(call.function) for call in traces[0] if call.draws)
     per_client, calls, mixing = set(map(id, trained)), dict[str, list[Call]](), None
     for small, large in zip(*traces, strict=True):
-        name, absent = name_of(small.function), (i for i, argument in enumerate(small.arguments) if argument is None)
+        name, absent = (
+            function_name(small.function),
+            (i for i, argument in enumerate(small.arguments) if argument is None),
+        )
         arguments, results = (tuple(_axes(*pair)) for pair in zip(small.lengths, large.lengths, strict=True))
         is_per_client = small.draws or not per_client.isdisjoint(map(id, small.arguments))
         if is_per_client or name in drawing:

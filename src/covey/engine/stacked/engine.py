@@ -79,10 +79,10 @@ class Stacked:
         for group in self._groups(tasks):
             obstacle = self._try_stack(group, weights, emit)
             if obstacle and self.is_private:  # a faulty client must not change how the others' results are rounded
-                sound = [task for task in group if not fault(self.reference.train(task, weights)[0])]
-                if len(sound) < len(group):
-                    unstacked |= self.train(sound, weights, emit)
-                    group = [task for task in group if task.client not in {each.client for each in sound}]
+                healthy = [task for task in group if not fault(self.reference.train(task, weights)[0])]
+                if len(healthy) < len(group):
+                    unstacked |= self.train(healthy, weights, emit)
+                    group = [task for task in group if task.client not in {each.client for each in healthy}]
             for task in group if obstacle or len(group) == 1 else []:
                 update, state = self.reference.train(task, weights)
                 obstacle = None if fault(update) else obstacle

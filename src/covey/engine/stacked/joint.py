@@ -16,7 +16,7 @@ from covey.core import Slot
 from covey.core.tree import METADATA, leaves, tensors_of, with_leaves
 from covey.engine.logits import peek
 from covey.engine.stacked.batching import for_each_client
-from covey.engine.stacked.calls import VALUE_READS, Axis, Call, is_vote, name_of, reads_batch
+from covey.engine.stacked.calls import VALUE_READS, Axis, Call, function_name, is_vote, reads_batch
 from covey.engine.stacked.interception import HOOKS, Interception
 from covey.engine.stacked.obstacles import Unfactorable, Unstackable
 
@@ -140,7 +140,7 @@ class JointPass(TorchFunctionMode):
 
 
 def _is_in_place(func: Any) -> bool:
-    name = name_of(func)
+    name = function_name(func)
     return name.endswith("_") and not name.endswith("__")
 
 

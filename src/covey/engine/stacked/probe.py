@@ -105,10 +105,10 @@ def _run_probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTas
     apart = _keeps_examples_apart(context, weights, first, second, repeats)
 
     if reference.kept:  # each client then starts from tensors of its own
-        results = zip(pair, _expected(reference, weights, pair[::-1]), strict=True)
+        results = zip(pair, _sequential_results(reference, weights, pair[::-1]), strict=True)
         pair = [replace(task, state={"local": local}) for task, (_, local) in results]
     elif job.needs == "mean" and apart and context.sgd_settings.is_plain and reference.rule.schedule.steps == 1:
-        expected = [update for update, _ in _expected(reference, weights, pair)]
+        expected = [update for update, _ in _sequential_results(reference, weights, pair)]
         with suppress(Unstackable):  # a stack may still work, or else gives the reason
             together = one_pass(context, weights, pair)
             if together.delta.equal(one_pass(context, weights, [replace(t, key=_KEY) for t in pair]).delta):
@@ -119,7 +119,7 @@ def _run_probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTas
     calls = _plan_calls(context, weights, pair[0], apart, job)
     result = ProbeResult(apart, False, {}, example_bytes, calls)
     try:
-        return _tested(result, reference, weights, pair, job.needs)
+        return _compare_engines(result, reference, weights, pair, job.needs)
     except Exception as error:
         if is_out_of_memory(error) or (isinstance(error, Unstackable) and not isinstance(error, NeedsAutograd)):
             raise
@@ -130,7 +130,7 @@ def _run_probe(reference: Sequential, weights: Weights, pair: Sequence[ClientTas
             raise Unstackable(f"{failure_reason(error)}; and {why}") from error
         if job.privacy:
             raise Unstackable("it would need one batch for several clients, whom privacy must keep apart") from error
-    return _tested(replace(result, is_joint=True), reference, weights, pair, job.needs)
+    return _compare_engines(replace(result, is_joint=True), reference, weights, pair, job.needs)
 
 
 def _plan_calls(context: StackContext, weights: Weights, task: ClientTask, apart: bool, job: Job) -> CallPlan:
@@ -152,7 +152,7 @@ def _plan_calls(context: StackContext, weights: Weights, task: ClientTask, apart
     return replace(calls, draws_outside_model=not torch_draws().equal(before[0]) or python_draws() != before[1])
 
 
-def _tested(
+def _compare_engines(
     result: ProbeResult, reference: Sequential, weights: Weights, pair: Sequence[ClientTask], needs: Needs
 ) -> ProbeResult:
     """Compares a stack with the sequential engine, and fills in the tensors that can be factored."""
@@ -162,7 +162,7 @@ def _tested(
     factored = set(train_stack(context, weights, pair, candidates)[1])
 
     def compare(tasks: Sequence[ClientTask]) -> dict[Slot, int]:
-        expected, expected_local = zip(*_expected(reference, weights, tasks), strict=True)
+        expected, expected_local = zip(*_sequential_results(reference, weights, tasks), strict=True)
         updates, rows = train_stack(context, weights, tasks, factored)
         for task, local, sequential_local in zip(tasks, updates.local, expected_local, strict=True):
             if task.state:
@@ -186,7 +186,9 @@ def _tested(
     return result
 
 
-def _expected(reference: Sequential, weights: Weights, tasks: Sequence[ClientTask]) -> list[tuple[Update, State]]:
+def _sequential_results(
+    reference: Sequential, weights: Weights, tasks: Sequence[ClientTask]
+) -> list[tuple[Update, State]]:
     """Returns each client's update, and the tensors that it keeps."""
     results = [reference.train(task, weights) for task in tasks]
     if any(fault(update) for update, _ in results):

@@ -86,7 +86,7 @@ class Stack:
         self._copies: dict[Slot, Copies] = {}
         for slot, start in self._start.items():
             settings = replace(sgd, proximal=0.0, correction=None) if slot.role is Role.LOCAL else sgd
-            values, longest, correction = self._brought(slot, start), len(tasks[0].lengths), corrections.get(slot)
+            values, longest, correction = self._kept_values(slot, start), len(tasks[0].lengths), corrections.get(slot)
             if slot not in factored:
                 values = repeated(start, clients) if values is None else values
                 self._copies[slot] = Copies(start, values, settings, correction)
@@ -97,7 +97,7 @@ class Stack:
                 self._factored[slot] = Factored(start, clients, longest, settings, offsets, is_offset=True)
         self._buffers: dict[Slot, Tensor] = {}
         for slot in (*layout[Role.AVERAGED], *(slot for slot in layout[Role.LOCAL] if slot not in self._start)):
-            shared, values = repeated(replica.tensors[slot], clients), self._brought(slot, replica.tensors[slot])
+            shared, values = repeated(replica.tensors[slot], clients), self._kept_values(slot, replica.tensors[slot])
             if context.is_joint and values is not None and not values.equal(shared):
                 raise Unstackable("it runs on one batch for several clients, whose buffers differ")
             self._buffers[slot] = shared if values is None else values
@@ -111,7 +111,7 @@ class Stack:
         )
         self._interception = Interception(self._factored, replica, context.calls, self._draws)
 
-    def _brought(self, slot: Slot, shared: Tensor) -> Tensor | None:
+    def _kept_values(self, slot: Slot, shared: Tensor) -> Tensor | None:
         """Returns the clients' own values of a tensor that they keep, or None if none has any yet."""
         values = [(task.state or {}).get("local", {}).get(slot.name) for task in self._tasks]
         if slot not in self._context.kept or all(value is None for value in values):
@@ -224,10 +224,10 @@ class Stack:
         output, suspects = self._joint_pass(step.inputs, leaves, 0, step.lengths, width)
         calls, states, self._draws.states = self._interception.counter.counts, self._draws.states, states
         for client in sorted(suspects | {len(step.lengths) - 1} if is_first else suspects):
-            rows, own = slice(client * width, (client + 1) * width), slice(client, client + 1)
+            rows, only_client = slice(client * width, (client + 1) * width), slice(client, client + 1)
             with torch.no_grad():
                 alone, _ = self._joint_pass(
-                    take_rows(inputs, rows), take_rows(leaves, own), client, step.lengths[own], width
+                    take_rows(inputs, rows), take_rows(leaves, only_client), client, step.lengths[only_client], width
                 )
                 is_same = same_alone(output, rows, alone, self._replica.autocast)
             if not is_same or self._interception.counter.counts != calls:
