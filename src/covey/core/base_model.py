@@ -27,7 +27,7 @@ class BaseModel:
     revision: str | None
     """Its commit on the Hugging Face Hub. A folder has none."""
     digest: str
-    """Of its weights' types, shapes and values."""
+    """A hash of its weights' types, shapes and values."""
 
     @classmethod
     def of(cls, module: nn.Module) -> "BaseModel | None":
@@ -92,7 +92,7 @@ def adapter_holds(module: Any, layout: Layout) -> bool:
 def base_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Returns the frozen parameters beneath any peft adapters, by their names in the state dict.
 
-    The adapters' own are not among them, even if frozen, and nor is the original of a head that peft has copied.
+    It leaves out the adapters' parameters, even if frozen, and the original of a head that peft has copied.
     """
     ids = set[int]()
     for model in _instances(module, "peft", "PeftModel"):
@@ -112,7 +112,7 @@ def _cached_revision(name: str) -> str | None:
     """Returns the commit that `from_pretrained` last fetched under this name."""
     from huggingface_hub import try_to_load_from_cache
 
-    with suppress(ValueError):  # it is no name on the Hub
+    with suppress(ValueError):  # not a valid name on the Hub
         if not Path(name).is_dir() and isinstance(path := try_to_load_from_cache(name, "config.json"), str):
             return Path(path).parent.name
     return None

@@ -136,7 +136,7 @@ class CodecChannel(Channel):
         return replace(update, tensors={DELTA: vector, **self._uncompressed(update)})
 
     def carry(self, forged: Tensor, round: int, client: ClientId) -> Tensor:
-        """An attacker can send only what the codec can express."""
+        """Passes `forged` through the codec, since an attacker can send only what that can express."""
         return self.compressor.nearest(forged, self._context(round, client)) if is_finite(forged) else forged
 
     def embed(self, vector: Tensor, round: int) -> Tensor:

@@ -51,9 +51,9 @@ class Digest:
 
     def __init__(self, value: Any) -> None:
         self.files: list[str] = []
-        """The files that it met, for the caller to hash. Their names do not count, so they may move."""
+        """The files that the value refers to, for the caller to hash. Their names do not count, so they may move."""
         self.is_lazy = False
-        """Whether it met a source that may read more than its attributes show."""
+        """Whether the value has a lazy source, which may read more than its attributes show."""
         self._hash, self._seen = xxh3_64(), dict[int, tuple[int, Any]]()
         self._add(value, 0, False)
         self._seen.clear()
@@ -84,7 +84,7 @@ class Digest:
                 self._add(part, depth + 1, names_files and not isinstance(value, FunctionType | type))
 
     def _once(self, value: Any, parts: "functools.partial[Iterator[Any]]") -> Iterator[Any]:
-        """Yields an object's parts, or its number if seen before. Tuples are always walked, as sharing is chance."""
+        """Yields an object's parts, or its index if seen before. Equal tuples may be one object, so all are walked."""
         if id(value) in self._seen:
             yield self._seen[id(value)][0]
             return

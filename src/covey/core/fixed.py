@@ -17,7 +17,7 @@ _Place = tuple[int, torch.dtype, tuple[int, ...]]
 
 
 class _MemoryFile:
-    """An anonymous file of tensors. Each reader maps it copy-on-write, so a write never reaches another."""
+    """An anonymous file of tensors. Each reader maps it copy-on-write, so no reader sees another's writes."""
 
     def __init__(self, descriptor: int, places: dict[str, _Place]) -> None:
         self.descriptor, self.places = descriptor, places

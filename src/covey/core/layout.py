@@ -44,7 +44,7 @@ class Slot:
     is_parameter: bool
     requires_grad: bool
     is_checked: bool
-    """Whether plain FedAvg would keep its changes, and the user has not frozen it. Then none may be lost."""
+    """Whether discarding a change to it is an error: it is dense, in the state dict, and not listed as frozen."""
 
     @property
     def name(self) -> str:

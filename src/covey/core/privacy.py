@@ -1,4 +1,4 @@
-"""The protocols of differential privacy: bound each one's share of a sum, and add noise to the sum."""
+"""The protocols of differential privacy: clip each contribution to a sum, and add noise to the sum."""
 
 from abc import abstractmethod
 from collections.abc import Mapping

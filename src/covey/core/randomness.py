@@ -45,7 +45,7 @@ class Key:
         return torch.Generator().manual_seed(self.value % 2**63)
 
     def seed_globals(self) -> None:
-        """Seed the generators that dropout and users' code draw from. Call it inside `forked_globals`."""
+        """Seeds the generators that dropout and users' code draw from. Call it inside `forked_globals`."""
         self.seed_torch()
         self.seed_python()
 
@@ -61,7 +61,7 @@ class Key:
 
 @contextmanager
 def forked_globals(key: Key | None = None) -> Iterator[None]:
-    """Leave torch's, NumPy's and Python's global generators as they were; inside, they follow `key`."""
+    """Restores torch's, NumPy's and Python's global generators on exit. Inside, they are seeded by `key`."""
     saved = torch.get_rng_state(), np.random.get_state(), random.getstate()
     on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
     try:

@@ -22,7 +22,7 @@ _NUMBER: TypeAdapter[float] = TypeAdapter(Positive, config={"allow_inf_nan": Fal
 
 
 def _number_or_schedule(value: Any, _: Any) -> Any:
-    """A union would report a bad number twice, once as a bad schedule."""
+    """Validates a rate. A plain union would report a bad number twice, once as a bad schedule."""
     if callable(value) and not isinstance(value, RateSchedule):
         raise ValueError(
             "should be a number or a schedule, such as covey.schedule.Cosine(...) or, for a formula of your own, "

@@ -23,7 +23,7 @@ METADATA = {
 def _node(tree: Any) -> tuple[Sequence[Any], Callable[[list[Any]], Any]] | None:
     """Returns a container's children and a function that rebuilds it around others, or None for a leaf."""
     kind = type(tree)
-    if isinstance(tree, Tensor | PackedSequence):  # the second keeps its batch sizes on the CPU, so it moves itself
+    if isinstance(tree, Tensor | PackedSequence):  # a leaf, since its batch sizes must stay on the CPU
         return None
     if isinstance(tree, tuple | list):
         return tree, (lambda children: kind(*children)) if hasattr(tree, "_fields") else kind
@@ -46,7 +46,7 @@ def _node(tree: Any) -> tuple[Sequence[Any], Callable[[list[Any]], Any]] | None:
 
 
 def _with_values(mapping: Mapping[Any, Any], values: list[Any]) -> Mapping[Any, Any]:
-    """A kind of dict keeps its class, since a model may read its entries as attributes, as of a tokenizer's output."""
+    """Replaces the values. A dict subclass keeps its class, since a model may read its entries as attributes."""
     changed = copy.copy(mapping) if isinstance(mapping, dict | UserDict) else {}
     for name, value in zip(mapping, values, strict=True):
         changed[name] = value

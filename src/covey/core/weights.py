@@ -16,7 +16,7 @@ from covey.errors import SettingsError, listed
 
 _COMPILED = "_orig_mod."
 EXTRA_STATE = "extra_state"
-"""The note in a model's file that holds, as JSON, the entries of its state dict that are no tensors."""
+"""The note in a model's file that holds, as JSON, the entries of its state dict that are not tensors."""
 BASE_MODEL = "covey_base_model"
 """The note that names the pretrained model whose frozen tensors the file leaves out."""
 
@@ -82,16 +82,16 @@ def read_weights(path: Path) -> dict[str, Any]:
 
 
 def load_weights(module: nn.Module, saved: Mapping[str, Any], reinitialize: Sequence[str] = ()) -> str:
-    """`load_state_dict`, except that tied weights may have just one name, and a base model only its digest.
+    """Like `load_state_dict`, but tied weights may be saved under one name, and a base model as only its digest.
 
-    Tensors that match `reinitialize` stay as they are, and saved ones that have no place are then left out too.
-    Returns a description of both.
+    Tensors that match `reinitialize` keep their initial values, and saved ones that the module lacks are then ignored.
+    Returns a sentence that names both kinds, or an empty string.
     """
     state, saved = module.state_dict(keep_vars=True), dict(saved)
     if base := saved.pop(f"%{BASE_MODEL}", None):
         base.require(BaseModel.of(module))
         saved = base_tensors(module) | saved
-    # `torch.compile` puts its mark into the names, and the same model may be loaded with or without it.
+    # `torch.compile` adds a prefix to the names, and the same model may be loaded with or without it.
     names = {name.replace(_COMPILED, ""): name for name in state}
     saved = {names.get(name.replace(_COMPILED, ""), name): tensor for name, tensor in saved.items()}
     check_patterns("reinitialize", reinitialize, list(state))

@@ -19,7 +19,7 @@ def blamed_on(client: ClientId, doing: str = "Training") -> Iterator[None]:
     except CoveyError as error:
         raise type(error)(f"{doing} client {client!r}: {error}") from error
     except Exception as error:
-        if type(error).__name__ == "BdbQuit" or is_out_of_memory(error):  # the first is the user leaving the debugger
+        if type(error).__name__ == "BdbQuit" or is_out_of_memory(error):  # BdbQuit is the user leaving the debugger
             raise
         if isinstance(error, torch.AcceleratorError):  # the device is now unusable, so this is never skipped
             raise RunError(

@@ -59,7 +59,7 @@ class Origin:
 
 
 class Deferred(Tensor):
-    """Any call that `_deferred` does not know gets the real tensor, so the model and the loss need no change."""
+    """A lazy tensor. A call that `_deferred` does not handle gets the real tensor, so no model needs a change."""
 
     def __new__(cls, shape: Sequence[int], origin: Origin, *_: Any) -> Self:
         return Tensor._make_wrapper_subclass(cls, shape, dtype=origin.input.dtype, device=origin.input.device)
@@ -70,7 +70,7 @@ class Deferred(Tensor):
         origin.stand_ins.append(weakref.ref(self))
 
     def computed(self) -> Tensor:
-        """Computes all of its origin's stand-ins, before the caller can change one that another is a copy of."""
+        """Returns the real tensor. The origin's other stand-ins are computed too, since the caller may change it."""
         if not self.origin.is_computed:
             self.origin.is_computed = True
             for reference in self.origin.stand_ins:

@@ -20,7 +20,7 @@ from covey.errors import listed
 logger = logging.getLogger("covey")
 
 _ROUNDS = (1, 2, 3, 10**6)
-"""The rounds in which a training function is tried. Most that thaw a layer do so from some round on."""
+"""The rounds in which a training function is tried. Most that unfreeze a layer do so from some round on."""
 
 
 def changed_by_training(job: Job, replica: Replica, weights: Weights) -> dict[Slot, Tensor]:

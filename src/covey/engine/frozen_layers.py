@@ -13,7 +13,7 @@ _MIN_VALUES = 2**16
 
 
 def large_frozen_layers(module: nn.Module) -> tuple[str, ...]:
-    """Returns the names of those that run their class's own `forward`."""
+    """Returns the names of the large frozen float32 linear layers whose `forward` has not been replaced."""
     return tuple(
         name
         for name, layer in module.named_modules()
@@ -49,7 +49,7 @@ class _FrozenLinear(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         ctx.matrix = matrix
         output = matmul(input, matrix)
-        return (output if bias is None else output.add_(bias)).detach()  # so that it is no view, and may be changed
+        return (output if bias is None else output.add_(bias)).detach()  # not a view, so it may be changed in place
 
     @staticmethod
     @once_differentiable

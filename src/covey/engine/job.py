@@ -127,7 +127,7 @@ class Job:
 
     @cached_property
     def personal_jobs(self) -> dict[Purpose, "Job"]:
-        """The further training of clients' own models, from which nothing is sent."""
+        """The jobs that train clients' personal or fine-tuned models. They send nothing to the server."""
         jobs: dict[Purpose, Job] = {}
         if rule := self.rule.personal:
             jobs["personal models"] = replace(self, rule=rule, merge=False)

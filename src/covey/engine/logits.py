@@ -51,7 +51,7 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
 
 
 class _Logits(Deferred):
-    """`hidden` has the logits' shape, but for the layer's input features on the axis of the classes."""
+    """Lazy logits. `hidden` is the layer's input, in their shape with features in place of classes on `axis`."""
 
     def __init__(
         self, shape: Sequence[int], origin: Origin, compute: Callable[[], Tensor], hidden: Tensor, axis: int
@@ -76,7 +76,7 @@ class _Logits(Deferred):
         return None
 
     def _rearranged(self, change: Callable[[Tensor], Tensor], name: str) -> Tensor | None:
-        """The axis of the classes is known by its length."""
+        """Applies a view or reshape to the hidden states instead, if the class axis can be found by its length."""
         classes, features = self.origin.weight.shape
         shape = self.shape if name == "contiguous" else change(torch.empty(()).expand(self.shape)).shape
         if shape.count(classes) != 1 or self.shape.count(classes) != 1:

@@ -21,7 +21,7 @@ from covey.engine.objective import call
 from covey.errors import CoveyError, SettingsError
 
 _LARGE_TENSOR, _LARGE_TOTAL = 2**16, 2**22
-"""The bytes from which a parameter is large, and which all such must add up to."""
+"""In bytes: the least size of a large parameter, and the least total at which such are treated specially."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class ModelSpec:
     extra_state: Mapping[str, Any]
     """What the modules' `get_extra_state` returned. Like their other attributes, it is the same for every client."""
     is_hollow: bool
-    """Whether the factory leaves out the large parameters, so that no process but the first loads frozen ones."""
+    """Whether the factory leaves out the large parameters, so that only the first process loads the frozen ones."""
     saving: Saving
     function: Callable[[], Any] | None = None
     """The user's function. It stays in this process, since it may hold the whole model."""

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 _BATCH_SIZE, _LARGE_MODELS_BATCH_SIZE = 8, 2
 _SKETCH_LENGTH = 1_000_003
-"""A prime, so that no layer's rows fall on one another."""
+"""A prime, so that the rows of a layer do not line up when the pieces are added."""
 
 
 def probe_pair(job: Job, objective: Objective) -> list[ClientTask]:
@@ -106,7 +106,7 @@ def trained_change(engine: Sequential, task: ClientTask, weights: Weights) -> Te
 
 
 def sketched(vector: Tensor) -> Tensor:
-    """Adds up a long vector's pieces with alternating signs. That keeps a difference between two, and little memory."""
+    """Shrinks a long vector for a comparison, by adding up its pieces with alternating signs."""
     first, *others = vector.split(_SKETCH_LENGTH)
     sketch: Tensor = first.clone()
     for index, piece in enumerate(others):

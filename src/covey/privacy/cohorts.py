@@ -30,7 +30,7 @@ class FixedCohorts(Record):
         return self.population // self.cohort
 
     def participations(self, rounds: int) -> int:
-        """Returns the most rounds that a client has among so many in a row."""
+        """Returns the most times that one client takes part in this many consecutive rounds."""
         return -(-rounds * self.cohort // self.population)
 
     def coefficients(self, rounds: int) -> NDArray[np.float64]:
@@ -43,7 +43,7 @@ class FixedCohorts(Record):
 
         For coefficients that are neither negative nor increasing, the worst client comes in the first round and then
         as early as it may (Kalinin and Lampert, Banded Square Root Matrix Factorization for Differentially Private
-        Model Training, 2024). Each of the `repeats` is a row that was released so many times. An added one counts
+        Model Training, 2024). Each of the `repeats` is how often one round was released. Every extra release counts
         with the largest entry that C u can have.
         """
         separation, count, padding = self.separation, self.participations(rounds), -rounds % self.separation

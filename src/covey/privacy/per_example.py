@@ -32,14 +32,14 @@ class PerExample(Privacy):
     clip: Positive
 
     def multiplier(self, sampling: Sampling, planned: int) -> float:
-        """Returns the noise multiplier of a client that is to take part in so many rounds."""
+        """Returns the noise multiplier of a client that is to take part in `planned` rounds."""
         if self.noise_multiplier is not None:
             return self.noise_multiplier
         assert self.epsilon
         return _calibrated(self.epsilon, self.delta, sampling.rate, sampling.steps * max(1, planned))
 
     def spent(self, sampling: Sampling, multiplier: float, rounds: int) -> float:
-        """Returns a client's epsilon after so many rounds of its own."""
+        """Returns a client's epsilon after it has taken part in `rounds` rounds."""
         return _epsilon(self.delta, sampling.rate, multiplier, sampling.steps * rounds)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from covey.aggregate.secure import MaskGraph
 
 _CHUNK_BYTES = 2**18
-"""It stays in a core's cache while all the masks are added to it."""
+"""A chunk stays in a core's cache while all the masks are added to it."""
 
 
 class Aborted(Exception):

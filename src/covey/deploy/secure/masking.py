@@ -1,8 +1,8 @@
 """A site's side of a secure sum: the five phases of Bonawitz et al., 2017, with their signatures.
 
-The site trusts nothing that the aggregator relays. It writes down what it has been told before it answers, and gives
-each phase of a sum one answer for ever. So no restart of either side gets a second set of survivors unmasked, or a mask
-put on a second input.
+The site trusts nothing that the aggregator relays. It records each request in a journal before it answers, and never
+answers one phase of a sum in two ways. So restarting either side cannot make it unmask a second set of survivors, or
+reuse a mask on a second input.
 """
 
 import hashlib
@@ -31,9 +31,9 @@ class Journal(JsonMessage):
     """What a site remembers of its secure sums."""
 
     round: int = -1
-    """It takes part in no sum of an earlier round."""
+    """The latest round with a sum. The site refuses sums of earlier rounds."""
     begun: tuple[str, ...] = ()
-    """That round's sums. It takes part in none but the last."""
+    """That round's sums. Only the last one is still open."""
     secret: str = ""
     """All its keys for that sum are derived from this."""
     relayed: dict[Phase, Relayed] = {}  # noqa: RUF012 (pydantic copies defaults)
@@ -50,14 +50,14 @@ class Journal(JsonMessage):
 
 
 class Work(NamedTuple):
-    """Both are called only in the phase that takes the input."""
+    """Makes the site's input to a sum. Both functions are called only in the phase `input`."""
 
     model_digest: Callable[[], str]
     compute: Callable[[], tuple[Result, Integers]]
 
 
 class _Shares(NamedTuple):
-    """One holder's shares of a site's two secrets. Never may both be revealed."""
+    """One holder's shares of a site's two secrets. At most one of them may ever be revealed."""
 
     seed: bytes
     masking_key: bytes
@@ -133,7 +133,7 @@ class Masker:
         peers, context = self._held_shares().keys() - {self._site}, self._context
         if len(peers) + 1 < context.graph.threshold:
             raise Aborted("too few of its neighbours' shares have come")
-        # It works for one request only. Whether training fails is not masked, and would answer a question each time.
+        # It trains for one request only. A failure is not masked, so each further request could leak a bit of its data.
         model_digest, task = work.model_digest(), self._task
         asked = f"{model_digest} {task.counted} {task.personalized} {task.planned}"
         if self._draft.asked not in ("", asked):
@@ -154,7 +154,7 @@ class Masker:
         digest = xxh3_128(binding.encode())
         for tensor in message.values():
             digest.update(raw_bytes(tensor))
-        if self._draft.sent not in ("", digest.hexdigest()):  # the two would differ by the two inputs
+        if self._draft.sent not in ("", digest.hexdigest()):  # subtracting two messages would cancel the masks
             return _USED_UP, {}
         self._draft = self._draft.model_copy(update={"sent": digest.hexdigest()})
         return result.model_copy(update={"binding": binding}), message

@@ -11,7 +11,7 @@ SHARE_BYTES = 33
 def split(secret: bytes, coefficients: Sequence[int], holders: Iterable[int]) -> dict[int, bytes]:
     """Returns f(holder + 1) for each holder, where f(0) is the secret and f has these further, random coefficients.
 
-    So one share more than there are coefficients gives the secret, and fewer say nothing of it.
+    With k coefficients, any k + 1 shares give the secret, and fewer reveal nothing about it.
     """
     shares = {}
     for holder in holders:

@@ -60,7 +60,7 @@ class Unmasker:
             secret = self._rebuilt(site, adverts[site], revealed, has_survived=site in inputs)
             if site in inputs:
                 masks.append(Mask(self._context.own_mask(secret), False))
-            else:  # its side of each mask cancels the survivor's
+            else:  # adding the dropout's side of each pair mask cancels the survivor's side
                 peers = self._around(site, inputs)
                 masks += [
                     self._context.pair_mask(site, secret, peer, adverts[peer].masking_key, binding) for peer in peers

@@ -30,7 +30,7 @@ from covey.engine.stacked.interception import Interception
 _COPIED_VALUES, _MAX_EXAMPLES = 2**24, 256
 """The limits of one pass under vmap: the values in its examples' gradients that are not factored, and its examples."""
 _ROUNDING = 2**-20
-"""The part of a norm that is added to it, so that rounding cannot take a clipped gradient past the clip."""
+"""The relative margin that is added to a norm, so that rounding cannot take a clipped gradient past the clip."""
 
 
 class _SharedWeight:
@@ -68,7 +68,7 @@ class _SharedWeight:
 
 class ClippedGradients:
     def __init__(self, replica: Replica, objective: Objective, clip: float, factored: Set[str] | None) -> None:
-        """Without a set of `factored` tensors, not even an empty one, it takes one example at a time."""
+        """If `factored` is None it takes one example at a time, and otherwise a batch at a time under vmap."""
         self._replica, self._objective, self._clip = replica, objective, clip
         self._parameters = {slot: replica.tensors[slot] for slot in replica.layout.stepped}
         self._layers = {
@@ -80,7 +80,7 @@ class ClippedGradients:
         self._at_once = 1 if factored is None else max(1, min(_MAX_EXAMPLES, _COPIED_VALUES // max(1, copied)))
         self._interception = Interception(self._layers, replica, CallPlan(), Draws([], replica.device, False))
         self.loss_total = self.loss_divisor = 0.0
-        """Of all the examples so far, without noise."""
+        """The loss of all the examples so far, without noise."""
         self.errors: list[Exception] = []
 
     def add(self, batches: Sequence[Batch], totals: Sequence[Tensor]) -> None:
@@ -90,7 +90,7 @@ class ClippedGradients:
 
         def attempt(work: Callable[..., None], *arguments: Any) -> Exception | None:
             error = tolerated(lambda: work(*arguments, by_slot))
-            for data, value in values:  # what a forward pass writes there has no noise
+            for data, value in values:  # undo any write of the forward pass, which would bypass the noise
                 data.copy_(value)
             return error
 
@@ -100,7 +100,7 @@ class ClippedGradients:
                 self.errors += filter(None, (attempt(self.add_one, example) for example in examples))
 
     def add_one(self, example: Batch, totals: dict[Slot, Tensor]) -> None:
-        """An example whose gradient is not finite adds nothing, since a NaN would give it away."""
+        """Adds one example's clipped gradient. A non-finite one is skipped, since a NaN would reveal the example."""
         loss = self._loss(self._objective.forward(self._replica.module, example[0]), example[1])
         if loss is None or not loss[0].requires_grad:
             return
@@ -204,7 +204,7 @@ class ClippedGradients:
 
 
 def tolerated(work: Callable[[], object]) -> Exception | None:
-    """Returns the error of work on some examples. If it ended the client's round, that would give an example away."""
+    """Calls `work` and returns its error, if any. Failing the whole round would reveal that an example was sampled."""
     try:
         work()
     except Exception as error:

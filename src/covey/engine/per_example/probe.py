@@ -22,7 +22,7 @@ from covey.errors import SettingsError, listed
 
 
 def probe_per_example(job: Job, replica: Replica, weights: Weights) -> Job:
-    """Returns the job with the way to its per-example gradients. No result of these trials leaves this function."""
+    """Returns the job with `vectorized` set. The gradients that these trials compute are discarded."""
     replica.reset(weights)
     if any(isinstance(layer, _BatchNorm) and layer.training for layer in replica.module.modules()):
         raise SettingsError(
@@ -49,7 +49,7 @@ def probe_per_example(job: Job, replica: Replica, weights: Weights) -> Job:
 
 
 def _refuse_changes(replica: Replica, weights: Weights, job: Job, example: Batch) -> None:
-    """What the forward pass writes into the model would reach the server, or the next example, without noise."""
+    """Raises if the forward pass writes to the model, since that would bypass the clipping and the noise."""
     replica.reset(weights)
     before = {slot: checksum(replica.current(slot).detach()) for slot in replica.layout.stepped}
     job.objective().forward(replica.module, cloned(example[0]))

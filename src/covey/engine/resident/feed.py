@@ -24,7 +24,7 @@ from covey.engine.stacked.obstacles import SharedDraws
 
 _CHUNK_BYTES = 2**26
 _SEED_STRIDE = 0x2545F4914F6CDD1D
-"""Between a client's steps. It is odd, and unrelated to the stride between the words of one seed."""
+"""Added to a client's seed at each step. It is odd, and unrelated to the stride between the words of one seed."""
 
 
 class FixedStep(NamedTuple):
@@ -78,7 +78,7 @@ def fixed_steps(
     """Yields each step of `tasks`, which are sorted by most steps first, with batches padded to `width`, if given.
 
     Without a resident `table`, the host reads a step's batches while the device is still busy with the one before.
-    Unless `data_draws`, it spares each client its own global generators, and raises `SharedDraws` if they are used.
+    Unless `data_draws`, the global generators are not seeded per client, and using them raises `SharedDraws`.
     """
     with stage("data"):
         real = batch_lengths(tasks)
@@ -122,6 +122,6 @@ def _without_draws() -> Iterator[None]:
     try:
         yield
     except Exception:
-        check()  # the error may have come of the wrong draws
+        check()  # the wrong draws may have caused the error
         raise
     check()

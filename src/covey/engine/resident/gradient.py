@@ -63,7 +63,7 @@ def _ignored_label(objective: Objective, targets: Any) -> int | None:
 
 
 def _sums(loss: BatchLoss) -> Tensor:
-    """Is `loss.pooled()`, on the device."""
+    """Computes `loss.pooled()` without leaving the device."""
     value = loss.value.detach().double()
     divisor = torch.zeros_like(value) + loss.divisor
     return torch.stack([torch.where(divisor != 0, value if loss.is_sum else value * divisor, 0), divisor.detach()])

@@ -127,7 +127,7 @@ def _joined(filters: Tensor) -> Tensor:
 
 
 def _mean_nll(scores: Tensor, labels: Tensor, _: None, __: int, ignored: int) -> Any:
-    """vmap's own form takes twice the kernels, and its backward pass three passes over the scores."""
+    """Computes each client's mean NLL. vmap's version takes twice the kernels, and three passes for its gradient."""
 
     def of_all(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         losses, _ = aten.nll_loss_forward(scores.flatten(0, 1), labels.flatten(), None, _NONE, ignored)

@@ -29,7 +29,7 @@ from covey.engine.trial import activation_bytes, probe_pair
 
 _MAX_WIDTHS = 4
 _STACK_SHARE, _TABLE_SHARE = 4, 8
-"""The stack gets one part in so many of the device's memory, and the data another. Both fit a half-occupied card."""
+"""The device's memory is divided by these for the stack and for the data. Together they fit a half-occupied GPU."""
 _TOLERANCE = 2e-2
 """Rounding can tip a ReLU, which changes a deep network's gradient by up to a percent."""
 _CONSTANT_DRAW = 0.3
@@ -106,7 +106,7 @@ def _sgd(job: Job) -> SGDSettings:
 
 
 def _client_bytes(reference: Sequential, sgd: SGDSettings, weights: Weights, task: ClientTask, width: int) -> int:
-    """The weights, their gradient and the update, and two copies of the state for checking a capture."""
+    """Estimates a client's memory: activations, weights, gradient, update, and two copies for checking a capture."""
     vectors = 3 * (1 + bool(sgd.momentum)) + 2 + 2 * bool(sgd.correction)
     with plain_kernels():
         saved = activation_bytes(reference, weights, task)
@@ -158,7 +158,7 @@ class _Comparison:
                     raise Unstackable(f"in the probe, its traced step gave another {name!r} than the module itself")
 
     def check_padded(self, program: Program, width: int, shortest: int) -> None:
-        """NaN padding shows a path from other rows even where it has no effect at these values, as below a clamp."""
+        """Checks that padding changes nothing. NaN padding exposes a dependence that a clamp would hide."""
         for length in {shortest, max(shortest, width - 1)}:
             self.check(program, width, length)
         batch, other = (_repeated(batch, width) for batch in self.batches)

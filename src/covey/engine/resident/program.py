@@ -110,7 +110,7 @@ def plain_kernels() -> Iterator[None]:
 
 
 def trace(replica: Replica, objective: Objective, sgd: SGDSettings, batch: Any, is_masked: bool) -> Program:
-    """Returns the step for batches of this one's shape, or raises `Unstackable`. It spoils the replica, a CPU's."""
+    """Returns the step for batches of this one's shape, or raises `Unstackable`. It overwrites the CPU replica."""
     from torch._subclasses import fake_tensor
     from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -95,7 +95,7 @@ class ResidentStack:
         self._lengths_and_seeds[:clients].copy_(step.lengths_and_seeds)
 
     def _step(self, clients: int, width: int) -> None:
-        """A client that has finished, or is not there, takes a step at the rate 0."""
+        """Takes one SGD step. A finished client, or an unused place in the stack, gets a learning rate of 0."""
         sgd, (lengths, seeds) = self._sgd, self._lengths_and_seeds[:clients].unbind(1)
         values, buffers = ([tensor[:clients] for tensor in group] for group in (self._values, self._buffers))
         batch = [column[: clients * width].unflatten(0, (clients, width)) for column in self._batches[width]]

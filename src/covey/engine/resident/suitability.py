@@ -1,4 +1,4 @@
-"""What the resident engine could run, but `auto` leaves to the others, since it would be slow."""
+"""Finds the experiments that the resident engine would run slowly, so that `auto` chooses another engine."""
 
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -15,7 +15,7 @@ from covey.engine.stacked.feed import require_one_shape
 from covey.engine.stacked.obstacles import Unstackable
 
 _MAX_PADDING = 8
-"""The widest batch may be so many times the mean of the clients' widest."""
+"""The largest allowed ratio of the widest batch to the mean of each client's widest."""
 _SMALL_WIDTH = 64
 """Up to this width a step's time is that of its launches and its weights, whatever the padding."""
 _MAX_RECURRENT_STEPS = 200

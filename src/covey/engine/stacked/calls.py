@@ -58,7 +58,7 @@ class CallPlan:
     draws_outside_model: bool = False
     """Whether reading the data or computing the loss draws random numbers."""
     count: int = 0
-    """Of all the calls in a forward pass."""
+    """The number of torch calls in a forward pass."""
     mixing: str | None = None
     """A function by which the forward pass reduces over the examples, if there is one."""
 
@@ -139,7 +139,7 @@ class _Traced(NamedTuple):
     arguments: list[Any]
     results: list[Any]
     lengths: tuple[list[tuple[int, ...]], list[tuple[int, ...]]]
-    """Those of the arguments and of the results, since a later call may change a shape in place."""
+    """The shapes of the arguments and of the results, recorded since a later call may change one in place."""
 
 
 class _Trace(TorchFunctionMode):

@@ -107,7 +107,7 @@ def _mask(inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _stack(tensors: Sequence[Tensor]) -> Tensor:
-    """Keeps the order of their axes in memory, which a later mask follows."""
+    """Stacks the tensors and keeps their memory layout, on which a later dropout mask depends."""
     order = tensors[0].dim_order() if not tensors[0].is_contiguous() else None
     if order is None:
         return torch.stack(list(tensors))

@@ -160,8 +160,8 @@ def train_stack(
 ) -> tuple[StackedUpdates, dict[Slot, int]]:
     """Returns a stack's updates, and the rows that each factored tensor saw in the last step.
 
-    If a tensor proves unfactorable, it restarts from scratch with a copy of it per client. So it does, with more
-    care, if the data or the loss proves to draw random numbers.
+    If a tensor proves unfactorable, it restarts with a copy of that tensor per client. If the data or the loss proves
+    to draw random numbers, it restarts with the global generators seeded per client.
     """
     while True:
         try:

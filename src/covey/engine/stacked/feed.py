@@ -41,7 +41,7 @@ def lockstep_groups(tasks: Sequence[ClientTask], *, may_differ: bool) -> Iterato
 
 
 def batch_lengths(tasks: Sequence[ClientTask]) -> NDArray[Any]:
-    """Returns them by step and client, with 0 for a client that has finished."""
+    """Returns the batch lengths by step and client, with 0 for a client that has finished."""
     return np.array(list(zip_longest(*(task.lengths for task in tasks), fillvalue=0)))
 
 

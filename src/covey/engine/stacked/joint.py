@@ -40,7 +40,7 @@ class JointPass(TorchFunctionMode):
 
     @property
     def suspects(self) -> set[int]:
-        """The clients that alone might have taken another path through the model, since it read the whole batch."""
+        """The clients that might take another branch if run alone, since the model read a value of the whole batch."""
         return self._suspects if self._summed is None else set(range(self._clients))
 
     def __torch_function__(

@@ -19,4 +19,4 @@ class NeedsAutograd(Unstackable):
 
 
 class SharedDraws(Unstackable):
-    """Something drew from a global generator that was no client's own."""
+    """Something drew from a global generator that was not seeded for one client."""

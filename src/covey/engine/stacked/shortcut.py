@@ -46,7 +46,7 @@ def one_pass(context: StackContext, weights: Weights, tasks: Sequence[ClientTask
         output = objective.forward(replica.module, step.inputs)
     if detector.triggered or (torch_draws().equal(draws) and not _same_alone(context, last, rows, output)):
         raise Unstackable("its forward pass depends on the values of the whole batch")
-    has_moved = any(replica.change_since(weights.trained).aminmax())  # several times as fast as comparing
+    has_moved = any(replica.change_since(weights.trained).aminmax())  # several times as fast as `equal`
     if has_moved or not replica.read(Role.AVERAGED).equal(weights.buffers) or replica.attributes.changed():
         raise Unstackable("its forward pass changes the model")
     losses = joined_losses(objective, output, step)

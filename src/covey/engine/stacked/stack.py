@@ -48,7 +48,7 @@ class StackContext:
     """Whether the model runs on one large batch. Otherwise all of its forward pass runs under vmap."""
     text_padding: TextPadding | None = None
     kept: tuple[Slot, ...] = ()
-    """The tensors that each client brings, and takes away again."""
+    """The tensors that each client keeps between rounds."""
 
     def state_of(self, task: ClientTask) -> State:
         return to_device(unpack_state((task.state or {}).get("rule", {})), self.replica.device)  # type: ignore[no-any-return]
@@ -219,7 +219,10 @@ class Stack:
             return map_tensors(pack, self._context.objective.forward(self._replica.module, inputs))
 
     def _joint_losses(self, step: Step, leaves: dict[Slot, Tensor], is_first: bool) -> Losses:
-        """Any client in doubt is run again alone. So is the last in the first step, as its rows follow all others."""
+        """Returns the losses of one joint pass, and checks it by running its suspect clients again alone.
+
+        The first step also checks the last client, whose rows come after all others'.
+        """
         width, inputs, states = step.widths[0], cloned(step.inputs), dict(self._draws.states)
         output, suspects = self._joint_pass(step.inputs, leaves, 0, step.lengths, width)
         calls, states, self._draws.states = self._interception.counter.counts, self._draws.states, states
