@@ -89,8 +89,7 @@ class CodecChannel(Channel):
     def __post_init__(self) -> None:
         self.compressor.check(self.size)
         if taken := {BUFFERS, *self.extras} & self._payload_schema.keys():
-            maker = name_of(self.compressor)
-            raise SettingsError(f"The name {min(taken)!r} is taken. Rename it in {maker}'s payload.")
+            raise SettingsError(f"The name {min(taken)!r} is taken. Rename it in {name_of(self.compressor)}'s payload.")
 
     @property
     def _payload_schema(self) -> Schema:
@@ -137,7 +136,7 @@ class CodecChannel(Channel):
         return replace(update, tensors={DELTA: vector, **self._uncompressed(update)})
 
     def carry(self, forged: Tensor, round: int, client: ClientId) -> Tensor:
-        """An attacker can send only what the codec can express."""
+        """Passes `forged` through the codec, since an attacker can send only what that can express."""
         return self.compressor.nearest(forged, self._context(round, client)) if is_finite(forged) else forged
 
     def embed(self, vector: Tensor, round: int) -> Tensor:

@@ -27,7 +27,7 @@ WHOLE_BYTES = 2**31
 
 _PLAIN = (type(None), bool, int, float, complex, bytes, range, slice, type(...), np.generic, torch.dtype, Enum)
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("purelib", "platlib")})
-_MOST_DEPTH = 60
+_MAX_DEPTH = 60
 
 
 class Files(NamedTuple):
@@ -51,9 +51,9 @@ class Digest:
 
     def __init__(self, value: Any) -> None:
         self.files: list[str] = []
-        """The files that it met, for the caller to hash. Their names do not count, so they may move."""
+        """The files that the value refers to, for the caller to hash. Their names do not count, so they may move."""
         self.is_lazy = False
-        """Whether it met a source that may read more than its attributes show."""
+        """Whether the value has a lazy source, which may read more than its attributes show."""
         self._hash, self._seen = xxh3_64(), dict[int, tuple[int, Any]]()
         self._add(value, 0, False)
         self._seen.clear()
@@ -79,12 +79,12 @@ class Digest:
             self.is_lazy = True
             for part in self._once(value.source, functools.partial(_of_source, value.source)):
                 self._add(part, depth + 1, True)
-        elif depth < _MOST_DEPTH:
+        elif depth < _MAX_DEPTH:
             for part in self._once(value, functools.partial(self._parts, value)):
                 self._add(part, depth + 1, names_files and not isinstance(value, FunctionType | type))
 
     def _once(self, value: Any, parts: "functools.partial[Iterator[Any]]") -> Iterator[Any]:
-        """Yields an object's parts, or its number if seen before. Tuples are always walked, as sharing is chance."""
+        """Yields an object's parts, or its index if seen before. Equal tuples may be one object, so all are walked."""
         if id(value) in self._seen:
             yield self._seen[id(value)][0]
             return

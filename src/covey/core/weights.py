@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from covey.core.base_model import BaseModel, base_tensors
 from covey.core.layout import check_patterns, matches
 from covey.core.tensor_files import read_tensors
-from covey.core.tree import dense_parts
+from covey.core.tree import dense_parts, sparse_tensor
 from covey.errors import SettingsError, listed
 
 _COMPILED = "_orig_mod."
 EXTRA_STATE = "extra_state"
-"""The note in a model's file that holds, as JSON, the entries of its state dict that are no tensors."""
+"""The note in a model's file that holds, as JSON, the entries of its state dict that are not tensors."""
 BASE_MODEL = "covey_base_model"
 """The note that names the pretrained model whose frozen tensors the file leaves out."""
 
@@ -50,14 +50,13 @@ def restored(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
             tensors[name] = torch.view_as_complex(tensor.clone())
         elif form == "values" and name:
             indices, shape = stored[f"{name}%indices"], stored[f"{name}%shape"].tolist()
-            with torch.sparse.check_sparse_tensor_invariants():  # torch 2.11 warns despite `check_invariants=`
-                tensors[name] = torch.sparse_coo_tensor(indices, tensor, shape).coalesce()
+            tensors[name] = sparse_tensor(indices, tensor, tuple(shape)).coalesce()
         elif not (name and form in ("indices", "shape")):
             tensors[key] = tensor
     return tensors
 
 
-def _like(target: Any, saved: Any) -> Any:
+def _in_layout_of(target: Any, saved: Any) -> Any:
     is_sparse = isinstance(target, Tensor) and target.layout is not torch.strided
     return saved.to_sparse(layout=target.layout) if is_sparse else saved
 
@@ -83,16 +82,16 @@ def read_weights(path: Path) -> dict[str, Any]:
 
 
 def load_weights(module: nn.Module, saved: Mapping[str, Any], reinitialize: Sequence[str] = ()) -> str:
-    """`load_state_dict`, except that tied weights may have just one name, and a base model only its digest.
+    """Like `load_state_dict`, but tied weights may be saved under one name, and a base model as only its digest.
 
-    Tensors that match `reinitialize` stay as they are, and saved ones that have no place are then left out too.
-    Returns a description of both.
+    Tensors that match `reinitialize` keep their initial values, and saved ones that the module lacks are then ignored.
+    Returns a sentence that names both kinds, or an empty string.
     """
     state, saved = module.state_dict(keep_vars=True), dict(saved)
     if base := saved.pop(f"%{BASE_MODEL}", None):
         base.require(BaseModel.of(module))
         saved = base_tensors(module) | saved
-    # `torch.compile` puts its mark into the names, and the same model may be loaded with or without it.
+    # `torch.compile` adds a prefix to the names, and the same model may be loaded with or without it.
     names = {name.replace(_COMPILED, ""): name for name in state}
     saved = {names.get(name.replace(_COMPILED, ""), name): tensor for name, tensor in saved.items()}
     check_patterns("reinitialize", reinitialize, list(state))
@@ -104,7 +103,7 @@ def load_weights(module: nn.Module, saved: Mapping[str, Any], reinitialize: Sequ
     if tied := new.keys() & aliases:
         raise SettingsError(f"{min(tied)!r} is tied to a tensor that is loaded. Have reinitialize match both or none.")
     others = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
-    loaded = {name: _like(state.get(name), value) for name, value in {**aliases, **saved}.items()}
+    loaded = {name: _in_layout_of(state.get(name), value) for name, value in {**aliases, **saved}.items()}
     try:
         module.load_state_dict(others | new | loaded)
     except RuntimeError as error:

@@ -21,7 +21,7 @@ from covey.engine.objective import call
 from covey.errors import CoveyError, SettingsError
 
 _LARGE_TENSOR, _LARGE_TOTAL = 2**16, 2**22
-"""The bytes from which a parameter is large, and which all such must add up to."""
+"""In bytes: the least size of a large parameter, and the least total at which such are treated specially."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class _Factory:
         return module
 
 
-def own_module(model: Callable[[], Any]) -> nn.Module:
+def unshared_module(model: Callable[[], Any]) -> nn.Module:
     """Builds a module that nobody else holds, although the user's function may return the same one each time."""
     factory = _Factory((lambda: model) if isinstance(model, nn.Module) else model, Key(0), None)
     module = factory.call_function()
@@ -91,7 +91,7 @@ class ModelSpec:
     extra_state: Mapping[str, Any]
     """What the modules' `get_extra_state` returned. Like their other attributes, it is the same for every client."""
     is_hollow: bool
-    """Whether the factory leaves out the large parameters, so that no process but the first loads frozen ones."""
+    """Whether the factory leaves out the large parameters, so that only the first process loads the frozen ones."""
     saving: Saving
     function: Callable[[], Any] | None = None
     """The user's function. It stays in this process, since it may hold the whole model."""
@@ -146,7 +146,7 @@ def make_model_spec(
     """
     function = (lambda: model) if isinstance(model, nn.Module) else model
     factory, is_copyable = _Factory(function, key, inputs), getattr(function, "is_copyable", False)
-    factory = factory if is_copyable else _tried(factory, layout_of, check_size)
+    factory = factory if is_copyable else _detect_reuse(factory, layout_of, check_size)
     module = factory()
     base, unsaved = BaseModel.of(module), base_tensors(module)
     versions = [tensor._version for tensor in unsaved.values()]
@@ -169,7 +169,7 @@ def make_model_spec(
     return ModelSpec(factory, layout, fixed, extra_state(module), is_hollow, saving, function), layout.read(module)
 
 
-def _tried(
+def _detect_reuse(
     factory: _Factory, layout_of: Callable[[nn.Module], Layout], check_size: Callable[[Layout], None]
 ) -> _Factory:
     """Calls the function twice, since `lambda: net` returns the user's own module, which must not be trained."""

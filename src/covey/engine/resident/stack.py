@@ -1,19 +1,20 @@
 """The tensors of a stack of clients, which stay on the device from round to round, and SGD's step on them."""
 
 from collections.abc import Callable, Iterable, Sequence, Set
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from covey.core import Role, Slot, Weights
+from covey.core.assumptions import holds
 from covey.core.metrics import MetricSums
 from covey.engine.device import sent
 from covey.engine.job import ClientTask
 from covey.engine.resident.feed import FixedStep, row_types
 from covey.engine.resident.program import Program
 from covey.engine.resident.replay import Replays
-from covey.engine.stacked.copies import Copies
+from covey.engine.stacked.copies import Copies, along_rows, squared_row_norms
 from covey.engine.stacked.feed import SHAPES_DIFFER
 from covey.engine.stacked.obstacles import Unstackable
 from covey.engine.stacked.stack import StackContext
@@ -94,26 +95,26 @@ class ResidentStack:
         self._lengths_and_seeds[:clients].copy_(step.lengths_and_seeds)
 
     def _step(self, clients: int, width: int) -> None:
-        """A client that has finished, or is not there, takes a step at the rate 0."""
+        """Takes one SGD step. A finished client, or an unused place in the stack, gets a learning rate of 0."""
         sgd, (lengths, seeds) = self._sgd, self._lengths_and_seeds[:clients].unbind(1)
         values, buffers = ([tensor[:clients] for tensor in group] for group in (self._values, self._buffers))
         batch = [column[: clients * width].unflatten(0, (clients, width)) for column in self._batches[width]]
         result = self._program(width)([*values, *buffers], self._shared, batch, lengths, seeds)
         is_active, gradients = lengths > 0, result.gradients
         if sgd.max_grad_norm:
-            squares = [each.reshape(clients, -1).square().sum(1) for each in gradients if each is not None]
+            squares = [squared_row_norms(each) for each in gradients if each is not None]
             factors = sgd.clip_factor(torch.stack(squares).sum(0).sqrt())
-            gradients = [None if each is None else each * _against(each, factors) for each in gradients]
+            gradients = [None if each is None else each * along_rows(factors, each) for each in gradients]
         rates = self._rate * is_active
         for index, (stacked, gradient) in enumerate(zip(values, gradients, strict=True)):
             if gradient is not None:
                 velocity = self._velocities[index][:clients] if sgd.momentum else None
                 direction = sgd.direction(stacked, gradient, velocity, self._starts[index])
-                stacked.addcmul_(direction, _against(stacked, rates), value=-1)
+                stacked.addcmul_(direction, along_rows(rates, stacked), value=-1)
             if sgd.correction:
-                stacked.addcmul_(self._corrections[index][:clients], _against(stacked, rates), value=-1)
+                stacked.addcmul_(self._corrections[index][:clients], along_rows(rates, stacked), value=-1)
         for old, new in zip(buffers, result.buffers, strict=True):
-            old.copy_(torch.where(_against(old, is_active), new, old))
+            old.copy_(torch.where(along_rows(is_active, old), new, old))
         self._loss_sums[:clients].add_(torch.where(is_active[:, None], result.loss_sums, 0))
 
 
@@ -124,17 +125,20 @@ def _zeros(capacity: int, slot: Slot, device: torch.device, is_channels_last: bo
     return torch.zeros(capacity, outputs, *window, channels, dtype=slot.dtype, device=device).movedim(-1, 2)
 
 
-def _against(stacked: Tensor, per_client: Tensor) -> Tensor:
-    return per_client.view(-1, *[1] * (stacked.ndim - 1))
-
-
 class _ResidentUpdates(StackedUpdates):
-    """Neither sends to the device nor reads from it in a way that waits."""
+    """Avoids waiting for the device: its transfers are asynchronous, and its losses stay there."""
 
     def _sent(self, tensor: Tensor) -> Tensor:
         return sent(tensor, self._replica.device)
 
+    @cached_property
+    def _all_have_a_loss(self) -> bool:
+        """False if all of some client's targets were ignored."""
+        return holds(self._loss_sums[1].all())
+
     def _mean_loss(self, clients: slice) -> MetricSums:
+        if not self._all_have_a_loss:
+            return super()._mean_loss(clients)
         (totals, divisors), sizes = self._loss_sums[:, clients], [task.size for task in self._tasks[clients]]
         weights = self._sent(torch.tensor(sizes)) if len(sizes) > 1 else sizes[0]
         return MetricSums({"loss": ((totals / divisors * weights).sum(), sum(sizes))})
