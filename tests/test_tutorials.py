@@ -4,6 +4,8 @@ import csv
 import importlib
 import os
 import re
+import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -21,18 +23,33 @@ FOLDER = ROOT / "docs/tutorials"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def follow(page, folder, edit=lambda commands: commands):
-    """Saves the page's files, and runs its commands in a shell. Returns what the last block of them printed."""
+def commands_of(page, folder):
+    """Saves the page's files, and returns its command lines."""
     text = (FOLDER / page).read_text()
     for name, content in re.findall(r'(?s)```\w+ title="(.*?)"\n(.*?)```', text):
         (folder / name).write_text(content)
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for commands in re.findall(r"(?s)```bash\n(.*?)```", text):
-        ended = subprocess.run(
-            ["bash", "-ec", edit(commands)], cwd=folder, env=environment, capture_output=True, text=True, check=False
-        )
-        assert ended.returncode == 0, ended.stderr
-    return ended.stdout
+    return "".join(re.findall(r"(?s)```bash\n(.*?)```", text)).splitlines()
+
+
+@pytest.fixture
+def follow(covey_cli, tmp_path, monkeypatch):
+    """Runs command lines in this process, which spares their imports. Returns what the last `covey` printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run_all(commands):
+        for command in commands:
+            command, _, file = command.partition(" > ")
+            program, *arguments = shlex.split(command)
+            if program == "python":
+                runpy.run_path(*arguments, run_name="__main__")
+                continue
+            status, output, errors = covey_cli(*arguments)
+            assert status == 0, errors
+            if file:
+                Path(file).write_text(output)
+        return output
+
+    return run_all
 
 
 def test_the_notebook_is_the_page_and_the_own_rule_withstands_the_attack(tmp_path):
@@ -51,8 +68,8 @@ def test_the_notebook_is_the_page_and_the_own_rule_withstands_the_attack(tmp_pat
     assert "DropLongest" in (tmp_path / "compare.html").read_text()
 
 
-def test_hospitals(tmp_path):
-    predicted = csv.DictReader(follow("hospitals.md", tmp_path).splitlines())
+def test_hospitals(follow, tmp_path):
+    predicted = csv.DictReader(follow(commands_of("hospitals.md", tmp_path)).splitlines())
     truth = csv.DictReader((tmp_path / "new.csv").read_text().splitlines())
     pairs = list(zip(predicted, truth, strict=True))
     assert all(row["patient_id"] == known["patient_id"] for row, known in pairs)
@@ -62,16 +79,20 @@ def test_hospitals(tmp_path):
     assert "valley" in (tmp_path / "comparison.html").read_text()
 
 
-def test_the_language_models_commands_on_a_tiny_model(tiny, tmp_path):
-    swap = f"sed -i 's|{SMOL}|{tiny('llama')}|; /^max_length/d' experiment.toml\ncovey explain"
-    follow("language-model.md", tmp_path, lambda commands: commands.replace("covey explain", swap))
+def test_the_language_models_commands_on_a_tiny_model(follow, tiny, tmp_path):
+    commands, file = commands_of("language-model.md", tmp_path), tmp_path / "experiment.toml"
+    follow(commands[:2])
+    file.write_text(re.sub("max_length.*", "", file.read_text().replace(SMOL, str(tiny("llama")))))
+    follow(command + " --workers 1" * command.startswith("covey run") for command in commands[2:])
     history = covey.open_run(tmp_path / "runs/libraries").history
     assert history[-1]["train_loss"] < history[0]["train_loss"]
 
 
 @pytest.mark.soak
 def test_the_language_model_learns_the_house_style(tmp_path):
-    answer = follow("language-model.md", tmp_path).splitlines()[-1]
+    script = "\n".join(commands_of("language-model.md", tmp_path))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    answer = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment, text=True).splitlines()[-1]
     assert f"`{answer}`" in (FOLDER / "language-model.md").read_text()
 
 
