@@ -277,3 +277,9 @@ def test_an_id_that_stands_only_on_a_sites_first_row_is_refused(tmp_path):
     with pytest.raises(covey.DataError, match=r"3 of 5 rows have nothing in the column 'site'.*fill the value down"):
         data.open(path, client="site")
     assert data.open(path, client="site", require=["site"]).sizes.tolist() == [1, 1]
+
+
+def test_the_spellings_of_many_clients_are_compared_within_the_memory_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("covey.data.formats.tables.grouping._SORT_MEMORY", "64MB")
+    (tmp_path / "rows.csv").write_text("user,x\nUser-7,1\n" + "".join(f"user-{n},1\n" for n in range(150_000)))
+    assert len(data.open(tmp_path / "rows.csv", client="user").client_ids) == 150_000

@@ -20,13 +20,20 @@ from covey.errors import StorageError
 _SORT_MEMORY = "256MB"
 _MOST_LOOSE_COLUMNS = 32
 _SPELLINGS = """
+    WITH doubtful AS (
+        SELECT folded FROM (SELECT DISTINCT folded, client FROM rows)
+        GROUP BY folded HAVING count(*) > 1 OR list_contains(?, folded)
+    )
     SELECT list((client, times, file, line) ORDER BY client) FROM (
         SELECT folded, client, count(*) AS times, arg_min(file, rowid) AS file, arg_min(line, rowid) AS line
-        FROM rows GROUP BY folded, client
+        FROM rows SEMI JOIN doubtful USING (folded) GROUP BY folded, client
     )
-    GROUP BY folded HAVING count(*) > 1 OR list_contains(?, folded) ORDER BY folded
+    GROUP BY folded ORDER BY folded
 """
-"""Selects the ids that have several spellings or a suspect one, with each spelling's count and first place."""
+"""Selects the ids that have several spellings or a suspect one, with each spelling's count and first place.
+
+They are picked out first, because DuckDB cannot move a list for every client to disk.
+"""
 
 
 def write_grouped(parts: Iterable[Part], store: StoreWriter, options: Reading) -> None:
