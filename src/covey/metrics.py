@@ -42,9 +42,8 @@ class R2(PooledMetric):
     def counts(self, output: Tensor, target: Tensor) -> Tensor:
         """Returns each target's count, sum, sum of squares and sum of squared errors."""
         predictions, targets = _regressed("R2", output, target)
-        return torch.stack([torch.ones_like(targets), targets, targets.square(), (predictions - targets).square()]).sum(
-            1
-        )
+        terms = [torch.ones_like(targets), targets, targets.square(), (predictions - targets).square()]
+        return torch.stack(terms).sum(1)
 
     def figures(self, counts: Tensor) -> Mapping[str, float]:
         count, total, squares, errors = counts

@@ -43,7 +43,7 @@ class _Column:
     words: int = 0
 
     def add(self, batch: Any) -> None:
-        cells = [cell for cell in python_values(batch) if cell is not None and cell == cell]
+        cells = [cell for cell in python_values(batch) if cell is not None]
         self.present, self.missing = self.present + len(cells), self.missing + len(batch) - len(cells)
         self.words += sum(len(cell.split()) for cell in cells) if self.is_text else 0
         if len(self.values) <= _MOST_CLASSES:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from covey.core import ClientId, State
-from covey.runs.files import encode_state, flat, flat_copy, nested_copy, read_state
+from covey.runs.files import encode_state, flat, nested_copy, read_state
 from covey.storage.files import open_to_write, sync
 from covey.storage.folders import writing
 
@@ -91,7 +91,9 @@ class ClientStates:
     def _stage(self, digest: bytes, round: int, state: State) -> None:
         tensors = flat(state)
         if self.held_bytes + _footprint(tensors) <= self.capacity:
-            self._held[digest, round] = flat_copy(state)
+            self._held[digest, round] = {
+                name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+            }
             self.held_bytes += _footprint(tensors)
         else:
             self._write(digest, round, tensors)

@@ -57,10 +57,10 @@ def _multiply(out: Tensor, left: Tensor, right: Tensor, scale: float, adds: bool
 
 def _suits_kernel(left: Tensor, right: Tensor) -> bool:
     """Whether this is a large product of ordinary float32 tensors, whose memory may be read directly."""
-    least = _MIN_FOR_AUTOGRAD if _needs_gradient(left, right) else _MIN_MULTIPLICATIONS
     return (
         _BEATS_MKL
-        and left.numel() * right.shape[-1] >= least
+        and left.numel() * right.shape[-1]
+        >= (_MIN_FOR_AUTOGRAD if _needs_gradient(left, right) else _MIN_MULTIPLICATIONS)
         and all(type(each) in (Tensor, nn.Parameter) and extension.serves(each) for each in (left, right))
         and not (torch._C._are_functorch_transforms_active() or left.is_nested or torch.is_autocast_enabled("cpu"))
         and left.layout is right.layout is torch.strided
