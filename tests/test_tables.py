@@ -2,7 +2,10 @@ import csv
 import gzip
 import io
 import json
+import uuid
+from datetime import datetime, timedelta
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -13,6 +16,7 @@ from test_store import whole
 
 import covey
 from covey import data
+from covey.data.layers import source_digest
 
 CLEAN = "site,dose,count,town,label\n007,1.5,1200,Köln,0\nNA,-0.25,3,NA,1\n007,,7,Köln,1\n"
 EXPECTED = {
@@ -283,3 +287,69 @@ def test_the_spellings_of_many_clients_are_compared_within_the_memory_limit(tmp_
     monkeypatch.setattr("covey.data.formats.tables.grouping._SORT_MEMORY", "64MB")
     (tmp_path / "rows.csv").write_text("user,x\nUser-7,1\n" + "".join(f"user-{n},1\n" for n in range(150_000)))
     assert len(data.open(tmp_path / "rows.csv", client="user").client_ids) == 150_000
+
+
+def saved_as_parquet(tmp_path, name="table.parquet", **columns):
+    pyarrow.parquet.write_table(pa.table(columns), tmp_path / name, use_dictionary=False)
+    return data.open(tmp_path / name, client="site")
+
+
+LARGE_CELLS = {
+    "documents": lambda n: f"{n}." + "x" * 40_000,
+    "vectors": lambda n: np.full(10_000, n, np.float32),
+    "records": lambda n: {"text": "x" * 40_000, "number": n},
+}
+
+
+@pytest.mark.parametrize("kind", LARGE_CELLS)
+def test_large_rows_are_sorted_within_the_memory_limit(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("covey.data.formats.tables.grouping._SORT_MEMORY", "24MB")
+    cells = pa.array([LARGE_CELLS[kind](n) for n in range(600)])
+    table = saved_as_parquet(tmp_path, site=[n % 100 for n in range(600)], x=cells)
+    assert whole(table, 7)["x"].tolist() == cells[7::100].to_pylist()
+
+
+WORDS = st.text("abc", min_size=1, max_size=60).map("w".__add__)
+CELLS = {
+    "text": WORDS,
+    "bytes": WORDS.map(lambda word: b"\xff" + word.encode()),
+    "words": st.lists(WORDS, max_size=3),
+    "record": st.fixed_dictionaries({"text": WORDS, "counts": st.lists(st.none() | st.integers(0, 9), max_size=3)}),
+    "stay": st.timedeltas(timedelta(0), timedelta(99)),
+    "time": st.datetimes(datetime(2000, 1, 1), datetime(2030, 1, 1)),
+}
+
+
+@given(
+    rows=st.lists(
+        st.fixed_dictionaries({"site": st.integers(0, 3)} | {name: st.none() | cell for name, cell in CELLS.items()}),
+        min_size=1,
+        max_size=12,
+    ),
+    large=st.integers(1, 400),
+    piece=st.integers(1, 5000),
+)
+def test_rows_of_any_size_and_type_keep_their_cells_and_their_order(rows, large, piece, tmp_path_factory):
+    rows.append({"site": 0, "text": "w", "bytes": b"\xff", "words": ["w"], "record": {"text": "w", "counts": [1]}})
+    rows[-1] |= {"stay": timedelta(1), "time": datetime(2020, 1, 1)}  # so that each column has a type
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("covey.data.formats.tables.packing._LARGE_ROW_BYTES", large)
+        patch.setattr("covey.data.formats.tables.packing._PIECE_BYTES", piece)
+        table = saved_as_parquet(tmp_path_factory.mktemp("rows"), **pa.Table.from_pylist(rows).to_pydict())
+    assert contents(table) == {
+        site: {name: [row[name] for row in rows if row["site"] == site] for name in CELLS}
+        for site in {row["site"] for row in rows}
+    }
+
+
+def test_a_table_that_is_imported_again_is_the_same_data(tmp_path):
+    """A resumed run compares the store's checksums, so they must not depend on what lies under a null."""
+    columns = {"site": [0, 1] * 200, "stay": [timedelta(1), None] * 200, "counts": [[n, None] for n in range(400)]}
+    assert len({source_digest(saved_as_parquet(tmp_path, f"{copy}.parquet", **columns)) for copy in range(3)}) == 1
+
+
+def test_uuids_are_text(tmp_path):
+    first, second = (uuid.UUID(int=n) for n in (0, 2**127))
+    sites, visits = (pa.array(ids, pa.uuid()) for ids in ([first.bytes, second.bytes], [second.bytes, None]))
+    table = saved_as_parquet(tmp_path, site=sites, visit=visits)
+    assert contents(table) == {str(first): {"visit": [str(second)]}, str(second): {"visit": [None]}}

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from covey.data.formats.tables.packing import Packing
 from covey.data.formats.tables.part import Part
 from covey.data.formats.tables.spool import Chunk, Spool
 from covey.data.reading import Reading
@@ -18,7 +19,6 @@ from covey.data.store.writer import StoreWriter
 from covey.errors import StorageError
 
 _SORT_MEMORY = "256MB"
-_MOST_LOOSE_COLUMNS = 32
 _SPELLINGS = """
     WITH doubtful AS (
         SELECT folded FROM (SELECT DISTINCT folded, client FROM rows)
@@ -37,12 +37,15 @@ They are picked out first, because DuckDB cannot move a list for every client to
 
 
 def write_grouped(parts: Iterable[Part], store: StoreWriter, options: Reading) -> None:
-    with tempfile.TemporaryDirectory(dir=store.folder, prefix=".sort-") as scratch:
+    with (
+        tempfile.TemporaryDirectory(dir=store.folder, prefix=".sort-") as scratch,
+        Path(scratch, "large").open("w+b") as large_rows,
+    ):
         spool = Spool(Path(scratch), options)
         for part in parts:
             spool.add(part)
         schema, chunks = spool.typed()
-        packing = _Packing(schema)
+        packing = Packing(schema, large_rows)
         merges_ids = bool(options.client) and options.client not in options.verbatim
         settings = {
             "memory_limit": _SORT_MEMORY,
@@ -57,8 +60,7 @@ def write_grouped(parts: Iterable[Part], store: StoreWriter, options: Reading) -
                     (relation.insert_into if index else relation.create)("rows")
                 notes = _merge_ids(database, spool.places, options.client or "") if merges_ids else []
                 ordered = database.sql("SELECT * EXCLUDE (folded) FROM rows ORDER BY split, client, rowid")
-                for batch in ordered.to_arrow_reader(spool.rows_per_chunk()):
-                    table = packing.unpack(batch.columns[4:])
+                for batch, table in packing.unpack(ordered.to_arrow_reader(spool.rows_per_chunk())):
                     origins = np.stack([batch["file"].to_numpy(), batch["line"].to_numpy()], 1)
                     for split, start, stop in _runs(batch["split"]):
                         writer = store.split(split)
@@ -74,48 +76,11 @@ def write_grouped(parts: Iterable[Part], store: StoreWriter, options: Reading) -
         writer.notes, writer.places = [*spool.notes(), *notes], spool.places
 
 
-class _Packing:
-    """Packs a wide table's columns of one plain type into one list per row. DuckDB needs memory for every column."""
-
-    def __init__(self, schema: pa.Schema) -> None:
-        self._schema = schema
-        by_type: dict[pa.DataType, list[int]] = {}
-        for index, kind in enumerate(schema.types):
-            by_type.setdefault(kind, []).append(index)
-        self._groups: list[list[int]] = []
-        for kind, group in by_type.items():
-            is_packed = len(group) > _MOST_LOOSE_COLUMNS and not pa.types.is_nested(kind)
-            self._groups += [group] if is_packed else [[index] for index in group]
-
-    def pack(self, table: pa.Table) -> Iterator[pa.Array]:
-        for group in self._groups:
-            if len(group) == 1:
-                yield table[group[0]]
-                continue
-            cells = pa.chunked_array([chunk for index in group for chunk in table[index].chunks], table[group[0]].type)
-            by_row = cells.combine_chunks().take(_transposition(len(group), len(table)))
-            yield pa.ListArray.from_arrays(np.arange(len(table) + 1, dtype=np.int32) * len(group), by_row)
-
-    def unpack(self, arrays: list[pa.Array]) -> pa.Table:
-        columns: dict[int, pa.Array] = {}
-        for group, array in zip(self._groups, arrays, strict=True):
-            rows = len(array)
-            cells = array if len(group) == 1 else array.flatten().take(_transposition(rows, len(group)))
-            cells = cells.cast(self._schema.field(group[0]).type)
-            columns |= {index: cells.slice(place * rows, rows) for place, index in enumerate(group)}
-        return pa.table([columns[index] for index in sorted(columns)], schema=self._schema)
-
-
-def _transposition(rows: int, columns: int) -> Any:
-    return np.arange(rows * columns).reshape(rows, columns).T.ravel()
-
-
-def _keyed(chunk: Chunk, packing: _Packing, merges_ids: bool) -> pa.Table:
+def _keyed(chunk: Chunk, packing: Packing, merges_ids: bool) -> pa.Table:
     ids = chunk.clients.dictionary_encode()
     spellings = map(folded, ids.dictionary.to_pylist()) if merges_ids else [""] * len(ids.dictionary)
     keys = {"split": chunk.splits, "client": chunk.clients, "file": chunk.origins[:, 0], "line": chunk.origins[:, 1]}
-    values = {f"c{index}": array for index, array in enumerate(packing.pack(chunk.values))}
-    return pa.table(keys | values | {"folded": pa.array(spellings, pa.string()).take(ids.indices)})
+    return pa.table(keys | packing.pack(chunk.values) | {"folded": pa.array(spellings, pa.string()).take(ids.indices)})
 
 
 def _merge_ids(database: duckdb.DuckDBPyConnection, places: list[str], column: str) -> list[str]:

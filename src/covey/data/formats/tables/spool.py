@@ -227,8 +227,10 @@ def _row(place: str, number: int) -> str:
 
 
 def _plain(cells: pa.ChunkedArray) -> pa.Array:
-    """Returns one array, in which text of any kind is plain strings."""
+    """Returns one array, in which UUIDs and text of any kind are plain strings."""
     array = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+    if isinstance(array, pa.UuidArray):
+        return pa.array([value and str(value) for value in array.to_pylist()], pa.string())
     is_text = array.type != pa.string() and plain_type(array.type) == pa.string()
     return array.cast(pa.string()) if is_text else array
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -76,13 +77,15 @@ def _is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def plain_type(kind: pa.DataType) -> pa.DataType:
+def plain_type(kind: pa.DataType, aliases: Mapping[pa.DataType, pa.DataType] = _ALIASES) -> pa.DataType:
     """Maps Arrow types that look the same in a batch to one canonical type."""
     if pa.types.is_dictionary(kind):
-        return plain_type(kind.value_type)
+        return plain_type(kind.value_type, aliases)
     if _is_list(kind):
-        return pa.list_(plain_type(kind.value_type))
-    return pa.float64() if pa.types.is_decimal(kind) else _ALIASES.get(kind, kind)
+        return pa.list_(plain_type(kind.value_type, aliases))
+    if pa.types.is_struct(kind):
+        return pa.struct([child.with_type(plain_type(child.type, aliases)) for child in kind])
+    return pa.float64() if pa.types.is_decimal(kind) else aliases.get(kind, kind)
 
 
 def _shape(values: pa.Array) -> tuple[int, ...] | None:
