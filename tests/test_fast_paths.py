@@ -1,6 +1,8 @@
 """A fast path relies only on what a part's own class promises, and its failures cannot hide."""
 
 import inspect
+import itertools
+from contextlib import suppress
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from support import ROOT, assert_same_weights, experiment, make_clients, mlp, ru
 
 import covey
 from covey import aggregate, client, compress, core, schedule
-from covey.engine.stacked import engine, probe
+from covey.engine.stacked import engine
 from covey.engine.stacked.factored import Factored
 from covey.engine.trial import sketched
 
@@ -76,13 +78,27 @@ def test_the_probe_finds_a_missing_correction_at_any_learning_rate(lr, monkeypat
     assert "stacking gave another" in trial.explain().reason
 
 
-def test_free_memory_does_not_choose_the_engine(monkeypatch):
-    def exhausted(*_):
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize("engine", ["auto", "sequential"])
+def test_no_trial_hides_a_lack_of_memory_since_free_memory_would_then_change_the_result(engine):
+    class Exhausting(torch.nn.Linear):
+        def forward(self, inputs):
+            if next(Exhausting.calls) == Exhausting.fatal:
+                raise torch.OutOfMemoryError
+            return super().forward(inputs)
 
-    monkeypatch.setattr(probe, "train_stack", exhausted)
-    with pytest.raises(covey.OutOfMemoryError):
-        experiment(data=CLIENTS).explain()
+    def run_until(fatal):
+        Exhausting.calls, Exhausting.fatal = itertools.count(), fatal
+        model = lambda: torch.nn.Sequential(torch.nn.Linear(6, 6), Exhausting(6, 3))  # noqa: E731
+        run(experiment(model=model, frozen="0.*", data=make_clients([4] * 4), test=make_clients([2, 2])), engine=engine)
+
+    run_until(None)
+    hidden = []
+    for fatal in range(next(Exhausting.calls)):
+        with suppress(covey.OutOfMemoryError):
+            run_until(fatal)
+            hidden.append(fatal)
+    assert fatal > 10
+    assert hidden == []
 
 
 def test_the_forward_pass_is_at_most_fourteen_frames_below_run():

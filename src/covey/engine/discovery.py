@@ -1,7 +1,6 @@
 """Trains a little before round 1, to see which of the model's tensors training really changes."""
 
 import logging
-from contextlib import suppress
 from types import CodeType, FunctionType
 
 import torch
@@ -11,6 +10,7 @@ from covey.core import Role, Schedule, Slot, Weights
 from covey.core.part import promised
 from covey.core.randomness import forked_globals
 from covey.core.references import reachable
+from covey.engine.blame import suppress_unless_out_of_memory
 from covey.engine.job import ClientTask, Job
 from covey.engine.replica import Replica
 from covey.engine.sequential import Sequential
@@ -37,7 +37,7 @@ def changed_by_training(job: Job, replica: Replica, weights: Weights) -> dict[Sl
     for round in _ROUNDS if thaws else (1,):
         [task] = job.client_tasks({client: None}, round, objective, Schedule(4, steps=1))
         replica.reset(weights)
-        with suppress(Exception), forked_globals(task.key), torch.enable_grad():  # a real fault shows later
+        with suppress_unless_out_of_memory(), forked_globals(task.key), torch.enable_grad():  # a fault shows later
             if thaws:
                 Sequential(
                     replica, objective, job.rule.in_round(round), broadcast=job.rule.init(weights.trained)
@@ -68,15 +68,14 @@ def warn_of_missing_gradients(job: Job, engine: Sequential, weights: Weights, ta
         return
     replica.reset(weights)
     idle = [slot for slot in layout.stepped if slot.requires_grad]
-    try:
-        with replica.generators.following(task.key):
-            for inputs, targets in task.batches():
-                objective.loss(objective.forward(replica.module, inputs), targets).value.backward()
-                idle = [slot for slot in idle if replica.tensors[slot].grad is None]
-                replica.module.zero_grad()
-    except Exception:  # it shows in round 1, with its client
-        return
-    if idle:
+    is_known = False
+    with suppress_unless_out_of_memory(), replica.generators.following(task.key):  # a fault shows in round 1
+        for inputs, targets in task.batches():
+            objective.loss(objective.forward(replica.module, inputs), targets).value.backward()
+            idle = [slot for slot in idle if replica.tensors[slot].grad is None]
+            replica.module.zero_grad()
+        is_known = True
+    if is_known and idle:
         logger.warning(
             "The trained %s got no gradient from a few batches. If that is meant, list it under frozen=. Otherwise "
             "look for a detach or no_grad, or a reentrant checkpoint whose inputs need no gradient.",

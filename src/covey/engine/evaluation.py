@@ -1,7 +1,6 @@
 """The settings of evaluation, and the scoring of one block of examples in a worker."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Annotated, Any, NamedTuple
@@ -20,7 +19,7 @@ from covey.core.references import name_of
 from covey.core.tree import has_dense_rows, leaves, logits_of, map_leaves, outline
 from covey.core.types import Loss, Metric
 from covey.data.examples import Rows
-from covey.engine.blame import blamed_on
+from covey.engine.blame import blamed_on, suppress_unless_out_of_memory
 from covey.engine.deferred import Deferred, scoring
 from covey.engine.device import loss_on_device
 from covey.engine.job import Job
@@ -177,7 +176,7 @@ def _scores(job: Job, replica: Replica, objective: Objective, weights: Weights, 
     max_rows = 0 if shard.by_client or mixes_rows or not job.conventions.has_dense_rows else shard.batch_size
     for group in _joinable(_batches(job, objective, shard), max_rows):
         if len(group) > 1:
-            with suppress(Exception):  # a model may reject a joined batch, e.g. if it needs sorted rows
+            with suppress_unless_out_of_memory():  # a model may reject a joined batch, e.g. if it needs sorted rows
                 joined = map_leaves(lambda *pieces: torch.cat(pieces), *(piece.batch for piece in group))
                 score(group[0].client, joined, sum(piece.examples for piece in group))
                 continue

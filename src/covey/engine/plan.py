@@ -12,6 +12,7 @@ import torch
 from covey.core import ClientId, Role, Weights
 from covey.core.randomness import forked_globals
 from covey.core.tree import total_bytes
+from covey.engine.blame import suppress_unless_out_of_memory
 from covey.engine.device import computing_on
 from covey.engine.discovery import warn_of_missing_gradients
 from covey.engine.fast_layers import FastLayers, find_fast_layers, with_frozen_layers
@@ -152,7 +153,7 @@ class _Planner:
         task, layers, example_bytes = self._pair[0], self._fast_layers, 0
         if self._on_cpu:
             layers = with_frozen_layers(layers, self._fastest, self._weights, task)
-        with suppress(Exception):  # a training function may call the model differently
+        with suppress_unless_out_of_memory():  # a training function may call the model differently
             example_bytes = activation_bytes(self._plain, self._weights, task)
         return EnginePlan(1, reason, None, self._fastest.replica.channels_last, example_bytes, fast_layers=layers)
 
@@ -184,7 +185,7 @@ class _Planner:
             is_faster, reason = _is_faster(job, stack, factorable)
             if not is_faster:
                 return reason
-        with suppress(Exception):  # the probe says what is wrong
+        with suppress_unless_out_of_memory():  # the probe says what is wrong
             if 2 * activation_bytes(self._plain, self._weights, self._pair[0]) * _median_batch(job) > STACK_BYTES:
                 return "one client's batch already fills a stack"
         return None

@@ -212,4 +212,6 @@ def _explained(message: str) -> Iterator[None]:
     except CoveyError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise DataError(f"{message}\n{users_traceback(error)}") from error

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -19,6 +20,7 @@ from covey.core.weights import load_weights, read_weights
 from covey.data import FederatedData
 from covey.data.recipes import following
 from covey.data.sites import Sites, is_elsewhere
+from covey.engine.blame import needing_memory
 from covey.engine.discovery import changed_by_training
 from covey.engine.job import Job
 from covey.engine.model_spec import ModelSpec, make_model_spec
@@ -83,7 +85,8 @@ def prepare(settings: ExperimentSettings, options: RunOptions | None = None) -> 
     settings = _with_saved_recipe(settings, start)
     refuse_private_fitting(settings)
     evaluated, has_data = settings._evaluated(), not is_elsewhere(settings.data)
-    with limited_threads(1):  # some initialisers' bits depend on the thread count
+    # Some initialisers' bits depend on the thread count.
+    with limited_threads(1), needing_memory("building and trying the model", torch.device("cpu")):
         inputs, targets = first_batch("train", settings._splits["train"]) if has_data else (None, None)
         model, loss, metrics, frozen = _with_task(settings)
         if isinstance(model, Architecture):

@@ -1,6 +1,6 @@
 """Finds the experiments that the resident engine would run slowly, so that `auto` chooses another engine."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import nn
 
 from covey.core import Schedule
 from covey.core.tree import cloned, tensors_of
+from covey.engine.blame import suppress_unless_out_of_memory
 from covey.engine.job import Job
 from covey.engine.sequential import Sequential
 from covey.engine.stacked.feed import require_one_shape
@@ -56,7 +57,7 @@ def _single_rows(job: Job) -> list[Any]:
     data, objective, rows = job.population, job.objective(), list[Any]()
     filled = np.flatnonzero(data.sizes)
     for position in filled[:: -(-len(filled) // _SAMPLED_CLIENTS)].tolist():
-        with suppress(Exception):  # a faulty client fails in its round
+        with suppress_unless_out_of_memory():  # a faulty client fails in its round
             [task] = job.client_tasks({data.client_ids[position]: None}, 0, objective, Schedule(1, steps=1))
             rows += task.batches()
     return rows

@@ -147,7 +147,7 @@ def _plan_calls(context: StackContext, weights: Weights, task: ClientTask, apart
     output = objective.forward(replica.module, inputs)
     before = torch_draws(), python_draws()
     objective.loss(output, targets)
-    with suppress(Exception):  # a faulty client fails in its round
+    with suppress_unless_out_of_memory():  # a faulty client fails in its round
         next(iter(job.client_tasks({task.client: None}, 1, objective, Schedule(1, steps=1))[0].batches()))
     return replace(calls, draws_outside_model=not torch_draws().equal(before[0]) or python_draws() != before[1])
 
