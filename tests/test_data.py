@@ -1,7 +1,10 @@
 """The contract of federated data, over every way of making it."""
 
+import math
 import os
+from operator import itemgetter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +16,10 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 import covey
 from covey import data
 from covey.core import Key
+from covey.data.encoding import Encoder
 from covey.data.order import Order
+from covey.data.sites import as_site
+from covey.data.store.reader import Store
 
 ROWS = torch.arange(50)
 PAIR = (ROWS[:, None].float(), ROWS % 5)
@@ -51,6 +57,7 @@ SOURCES = {
     "partitioned subset": lambda: data.partition(Subset(Plain(), range(49, -1, -1)), data.Shards(clients=4)),
     "mapped": lambda: data.partition((PAIR[0] + 1, PAIR[1]), data.IID(clients=3)).map(lambda b: (b[0] - 1, b[1])),
     "store": lambda: stored().map(paired),
+    "store with a built-in map": lambda: stored().map(itemgetter("x", "y")),
     "subset of a store": lambda: stored().subset(["b", 7, "007"]).map(paired),
     "subset of a mapped store": lambda: stored().map(paired).subset([7, "b", "007"]),
     "partitioned store": lambda: data.partition(stored(), data.Shards(clients=4), labels="y").map(paired),
@@ -142,6 +149,48 @@ def test_an_unknown_client_is_named(source, client):
         source.size(client)
     with pytest.raises(covey.DataError, match=f"no client {client!r}"):
         source.subset([client])
+
+
+def jittered(batch, generator):
+    return batch | {"x": batch["x"] + torch.rand(batch["x"].shape, generator=generator) / 2}
+
+
+SCATTERED = {
+    "held out": lambda store: data.hold_out(store, 0.3)[1],
+    "held out twice": lambda store: data.hold_out(data.hold_out(store, 0.2)[0], 0.2, seed=1)[0],
+    "held out of a random map": lambda store: data.hold_out(store.map(jittered), 0.2)[0],
+    "partitioned": lambda store: data.partition(store, data.IID(clients=2)),
+    "held out and partitioned": lambda store: data.partition(data.hold_out(store, 0.2)[0], data.IID(clients=2)),
+    "one site": lambda store: as_site(store, "site"),
+    "held out at a site": lambda store: data.hold_out(as_site(store.subset(["b"]), "site"), 0.2)[0],
+}
+
+
+@pytest.mark.parametrize("window", [1400, 2**20])
+@pytest.mark.parametrize("name", SCATTERED)
+def test_scattered_rows_are_fetched_a_window_at_a_time_and_are_those_that_read_gives(name, window, monkeypatch):
+    monkeypatch.setattr("covey.data.columnar.WINDOW_BYTES", window)
+    store, key = stored(), Key(3)
+    view = SCATTERED[name](store)
+    order = key.rng().permutation(view.size(client := view.client_ids[-1]))
+    expected = [view.read(client, order[start : start + 2], key.fold(start)) for start in range(0, len(order), 2)]
+    with mock.patch.object(Store, "_gather", autospec=True, side_effect=Store._gather) as gather:
+        found = list(view.batches(client, 2, shuffle=True, seed=key))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert gather.call_count == math.ceil(len(order) / (store._grain().window // 2 * 2)) < len(found)
+
+
+@pytest.mark.parametrize("limit", [None, 7])
+def test_columns_are_encoded_many_batches_at_once_unless_a_map_would_notice(limit):
+    def batches(view):
+        encoded = data.Supervised(label="y", standardize=True).fit(view)(view)
+        with mock.patch.object(Encoder, "__call__", autospec=True, side_effect=Encoder.__call__) as encode:
+            return list(encoded.batches("b", 3, limit=limit)), encode.call_count
+
+    train = data.hold_out(stored(), 0.2)[0]
+    (found, calls), (expected, mapped_calls) = batches(train), batches(train.map(dict))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert (calls, mapped_calls) == (1, math.ceil((limit or 26) / 3))
 
 
 def test_map_is_lazy_and_its_generator_is_keyed():

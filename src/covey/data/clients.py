@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from covey.core import Batch, ClientId, Key
 from covey.data.arguments import plain_id
 from covey.data.examples import Collate, Examples, Items, Rows, as_examples
-from covey.data.views import FederatedData
+from covey.data.views import FederatedData, Loaded
 from covey.errors import DataError
 
 
@@ -96,6 +98,14 @@ class Drawn(FederatedData):
 
     def _facts(self) -> Iterable[Any]:
         return [self._source, self._rows]
+
+    @property
+    def _fetch_ahead(self) -> int:
+        return self._source._fetch_ahead
+
+    def _load(self, rows: Rows, order: Rows) -> Loaded:
+        chosen = rows[order] if self._rows is None else self._rows[rows[order]]
+        return self._source._load(*np.unique(chosen, return_inverse=True))
 
     def select(self, columns: Iterable[str]) -> FederatedData:
         return Drawn(self._source.select(columns), self._client, self._rows)

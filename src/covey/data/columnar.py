@@ -93,8 +93,8 @@ class Columnar(FederatedData):
         if count > sizes.window:
             yield from self._stream(even_bounds(span.start, span.stop, sizes.run), batch_size, shuffle, key, stop=count)
         elif count:
-            rows = span.start + (key.rng().choice(len(span), count, replace=False) if shuffle else np.arange(count))
-            loaded = self._load(*np.unique(rows, return_inverse=True))
+            rows = key.rng().choice(len(span), count, replace=False) if shuffle else np.arange(count)
+            loaded = self._fetch(client, rows)
             yield from (loaded(slice(start, start + batch_size), key) for start in range(0, count, batch_size))
 
     def select(self, columns: Iterable[str]) -> Self:
@@ -126,6 +126,10 @@ class Columnar(FederatedData):
     @cached_property
     def _decoder(self) -> Decoder:
         return Decoder(self._shown, self._image_size)
+
+    @property
+    def _fetch_ahead(self) -> int:
+        return self._grain().window
 
     def _grain(self) -> ReadSizes:
         row_bytes = self._row_bytes + 32  # the row numbers that go with a window count too

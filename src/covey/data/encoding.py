@@ -1,7 +1,7 @@
 """Encodes batches of named columns as `(inputs, targets)`, under settings that have been fitted."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -10,9 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import Batch, Key
+from covey.core import Batch, ClientId, Key
 from covey.core.part import describe
+from covey.data.arguments import checked_key
+from covey.data.batching import split_batch
 from covey.data.classes import Vocabulary, refuse_outliers
+from covey.data.columnar import WINDOW_BYTES, Columnar, run_bytes
+from covey.data.columns import meaning
+from covey.data.layers import layers
 from covey.data.locating import CellError, locating, missing_cells, python_values
 from covey.data.spelling import MISSING_WORDS, folded, is_numeral
 from covey.data.views import FederatedData, Mapped
@@ -191,6 +196,24 @@ class Encoded(Mapped):
         if lacking := set(fitted.features or ()) - set(encoder.features):
             raise DataError(f"The saved model was trained on the column {min(lacking)!r}, which this data lacks.")
         return Encoded(source, Encoder(encoder.stated, fitted, encoder.folders))
+
+    def batches(self, client: ClientId, batch_size: int, **options: Any) -> Iterator[Batch]:
+        """Encodes many batches at once. A batch of a table costs a step for each column, however few its rows."""
+        checked_key(batch_size, 0)
+        for batch in super().batches(client, batch_size * max(1, self._rows_at_once // batch_size), **options):
+            yield from split_batch(batch, len(batch[1]), batch_size)
+
+    @cached_property
+    def _rows_at_once(self) -> int:
+        """It is 0 if a user's function would see the larger batches, or if decoding makes the rows much larger."""
+        *views, source = layers(self._source)
+        if not isinstance(source, Columnar) or any(isinstance(view, Mapped) for view in views):
+            return 0
+        if any("encoding" in meaning(column) for column in source._shown):
+            return 0
+        one_hot_bytes = 4 * sum(map(len, self._function.vocabularies.values()))
+        budget = min(WINDOW_BYTES, 8 * run_bytes(len(source.schema)))
+        return int(budget / (source._row_bytes + one_hot_bytes))
 
     def largest_label(self) -> int:
         label, counts = self._function.settings.label, Counter[int]()

@@ -10,7 +10,8 @@ import numpy as np
 from covey.core import Batch, ClientId, Key
 from covey.data.arguments import checked_key
 from covey.data.examples import Examples, Rows, Selection
-from covey.data.views import DataView, FederatedData, Subset
+from covey.data.order import grouped
+from covey.data.views import DataView, FederatedData, Loaded, Subset
 from covey.errors import SettingsError
 
 
@@ -65,9 +66,7 @@ class PerClientHoldOut(DataView):
         return int(self._share(self._source.size(client)))
 
     def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
-        shuffled = self._key.fold(client).rng().permutation(self._source.size(client))
-        share = (shuffled if self.is_held else shuffled[::-1])[: self.size(client)]
-        return self._source.read(client, np.sort(share)[rows], key)
+        return self._source.read(client, self._source_rows(client)[rows], key)
 
     def seeded(self, seed: int) -> FederatedData:
         return self
@@ -87,6 +86,24 @@ class PerClientHoldOut(DataView):
 
     def _read_ahead(self, client: ClientId) -> int:
         return self._source._read_ahead(client)
+
+    @property
+    def _fetch_ahead(self) -> int:
+        return self._source._fetch_ahead
+
+    def _fetch(self, client: ClientId, rows: Rows) -> Loaded:
+        return self._source._fetch(client, self._source_rows(client)[rows])
+
+    def _load(self, rows: Rows, order: Rows) -> Loaded:
+        if not self._fetch_ahead:
+            return super()._load(rows, order)
+        groups = ((self.client_ids[position], offsets) for position, offsets in grouped(rows, self._ends))
+        found = [self._source._span(client).start + self._source_rows(client)[offsets] for client, offsets in groups]
+        return self._source._load(np.concatenate(found), order)
+
+    def _source_rows(self, client: ClientId) -> Rows:
+        shuffled = self._key.fold(client).rng().permutation(self._source.size(client))
+        return np.sort((shuffled if self.is_held else shuffled[::-1])[: self.size(client)])
 
     def _share(self, size: Any) -> Any:
         held = np.minimum(np.floor(size * self.cut.amount + 0.5), np.maximum(size - 1, 0)).astype(np.int64)

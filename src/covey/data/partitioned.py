@@ -13,7 +13,7 @@ from covey.data.clients import as_federated
 from covey.data.examples import Collate, Rows, as_examples
 from covey.data.opening import is_hugging_face, open_data
 from covey.data.partitioners import Partitioner
-from covey.data.views import DataView, FederatedData
+from covey.data.views import DataView, FederatedData, Loaded
 from covey.errors import DataError, SettingsError
 
 
@@ -127,6 +127,13 @@ class Partitioned(DataView):
 
     def _take(self, rows: Rows, key: Key) -> Batch:
         return self._source._take(self._assignment[0][rows], key)
+
+    @property
+    def _fetch_ahead(self) -> int:
+        return self._source._fetch_ahead
+
+    def _load(self, rows: Rows, order: Rows) -> Loaded:
+        return self._source._load(*np.unique(self._assignment[0][rows[order]], return_inverse=True))
 
     def _read_ahead(self, client: ClientId) -> int:
         return self._rows_ahead

@@ -69,11 +69,14 @@ class FederatedData(ABC):
         """Yields one pass over the client's examples, or over `limit` of them. A short last batch is kept."""
         key, size = checked_key(batch_size, seed), self.size(client)
         order = (key.rng().permutation(size) if shuffle else np.arange(size))[:limit]
-        window = batch_size * max(1, self._read_ahead(client) // batch_size)
+        window = batch_size * max(1, (self._fetch_ahead or self._read_ahead(client)) // batch_size)
         for start in range(0, len(order), window):
             rows = order[start : start + window]
-            batch = self.read(client, rows, key.fold(start))
-            yield from [batch] if len(rows) <= batch_size else split_batch(batch, len(rows), batch_size)
+            if self._fetch_ahead:
+                yield from _decoded(self._fetch(client, rows), len(rows), batch_size, key, start)
+            else:
+                batch = self.read(client, rows, key.fold(start))
+                yield from split_batch(batch, len(rows), batch_size)
 
     def pooled(self, batch_size: int, *, shuffle: bool = True, seed: int | Key = 0) -> Iterator[Batch]:
         """Yields one pass over all clients' examples, in bounded memory. A batch may span several clients."""
@@ -125,6 +128,11 @@ class FederatedData(ABC):
         """Returns how many of the client's rows are worth decoding at once."""
         return 0
 
+    @property
+    def _fetch_ahead(self) -> int:
+        """How many rows are worth fetching from files at once, to be decoded a batch at a time."""
+        return 0
+
     @cached_property
     def _ends(self) -> Rows:
         return self.sizes.cumsum()
@@ -140,7 +148,7 @@ class FederatedData(ABC):
         return range(end - size, end)
 
     def _grain(self) -> ReadSizes:
-        return ReadSizes(run=max(1, int(self._ends[-1]) >> 20), window=2**20)
+        return ReadSizes(run=max(1, int(self._ends[-1]) >> 20), window=self._fetch_ahead or 2**20)
 
     def _bounds(self) -> Rows:
         """Returns the boundaries of the runs, the stretches of rows that are cheap to read together."""
@@ -158,17 +166,18 @@ class FederatedData(ABC):
         """Fetches `rows[order]` for decoding later. `rows` is grouped by run."""
         return lambda part, key: self._take(rows[order[part]], key)
 
+    def _fetch(self, client: ClientId, rows: Rows) -> Loaded:
+        """Fetches these rows of the client, in this order, for decoding later."""
+        return self._load(*np.unique(rows + self._span(client).start, return_inverse=True))
+
     def _stream(
         self, bounds: Rows, batch_size: int, shuffle: bool, key: Key, start: int = 0, stop: int | None = None
     ) -> Iterator[Batch]:
         """Yields batches of positions `start` to `stop` in repeated passes over these runs; by default one pass."""
         order = Order(bounds, batch_size * max(1, self._grain().window // batch_size), key if shuffle else None)
         for rows, picks in order.loads(start, order.total if stop is None else stop):
-            loaded = self._load(rows, picks)
-            for first in range(0, len(picks), batch_size):
-                yield loaded(slice(first, first + batch_size), key.fold(start + first))
+            yield from _decoded(self._load(rows, picks), len(picks), batch_size, key, start)
             start += len(picks)
-            del loaded  # before the next window is read
 
     def _unknown(self, client: ClientId) -> DataError:
         some = ", ".join(repr(known) for known in self.client_ids[:3])
@@ -176,6 +185,12 @@ class FederatedData(ABC):
 
     def __repr__(self) -> str:
         return f"<FederatedData: {len(self.client_ids):,} clients>"
+
+
+def _decoded(loaded: Loaded, rows: int, batch_size: int, key: Key, start: int) -> Iterator[Batch]:
+    """Yields the batches of fetched rows, which begin at position `start` of a pass."""
+    for first in range(0, rows, batch_size):
+        yield loaded(slice(first, first + batch_size), key.fold(start + first))
 
 
 class DataView(FederatedData):
@@ -242,6 +257,10 @@ class Shifted(DataView):
     def _in_source(self, rows: Rows) -> Rows:
         shifts: Rows = self._shifts[self._ends.searchsorted(rows, "right")]
         return rows + shifts
+
+    @property
+    def _fetch_ahead(self) -> int:
+        return self._source._fetch_ahead
 
     def _grain(self) -> ReadSizes:
         return self._source._grain()
@@ -333,6 +352,13 @@ class Capped(Shifted):
         return (self._source._ends - self._source.sizes) - (self._ends - self.sizes)
 
 
+def takes_generator(function: Callable[..., Batch]) -> bool:
+    try:
+        return "generator" in inspect.signature(function).parameters
+    except ValueError:  # some built-in functions have no signature, such as an `itemgetter`
+        return False
+
+
 class Mapped(DataView):
     """Passes each batch through a function."""
 
@@ -342,7 +368,7 @@ class Mapped(DataView):
     def __init__(self, source: FederatedData, function: Callable[..., Batch]) -> None:
         super().__init__(source)
         self._function, self._generators = function, PrivateGenerators(function)
-        self._is_random = "generator" in inspect.signature(function).parameters
+        self._is_random = takes_generator(function)
 
     @cached_property
     def sizes(self) -> Rows:
@@ -375,6 +401,10 @@ class Mapped(DataView):
 
     def _span(self, client: ClientId) -> range:
         return self._source._span(client)
+
+    @property
+    def _fetch_ahead(self) -> int:
+        return self._source._fetch_ahead
 
     def _grain(self) -> ReadSizes:
         return self._source._grain()

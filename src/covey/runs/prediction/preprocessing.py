@@ -1,6 +1,5 @@
 """Turns raw columns into a model's inputs, by the steps that the run's own data went through."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -19,6 +18,7 @@ from covey.data.encoding import Encoder
 from covey.data.layers import layers, root
 from covey.data.numbering import class_names
 from covey.data.supervised import target_names
+from covey.data.views import takes_generator
 from covey.engine.losses import Outputs
 from covey.errors import CoveyError, DataError, SettingsError, abridged
 from covey.runs.prediction.interface import INPUTS, TARGETS, Column, Interface, carried_over, raw_columns
@@ -130,7 +130,7 @@ class Preprocessing:
                 others = {name: values for name, values in result.items() if name not in step.columns}
                 is_last = step is steps[-1]
                 result = step.inputs(result), others if is_last else torch.zeros(rows, dtype=torch.int64)
-            elif "generator" in inspect.signature(step).parameters:
+            elif takes_generator(step):
                 result = step(result, generator=Key(int(torch.randint(2**31, ()))).generator())
             else:
                 result = step(result)
