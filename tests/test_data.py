@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import experiment, run
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import covey
@@ -191,6 +192,22 @@ def test_columns_are_encoded_many_batches_at_once_unless_a_map_would_notice(limi
     (found, calls), (expected, mapped_calls) = batches(train), batches(train.map(dict))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert (calls, mapped_calls) == (1, math.ceil((limit or 26) / 3))
+
+
+@pytest.mark.parametrize("encode", [data.Supervised(label="y").fit, lambda _: lambda view: view.map(paired)])
+def test_an_evaluation_fetches_many_clients_at_once_and_scores_each_on_its_own_rows(encode):
+    def evaluated(source):
+        settings = covey.Evaluation(per_client=True, batch_size=4)
+        trial = experiment(model=lambda: torch.nn.Linear(1, 5), data=in_memory, test=source, evaluation=settings)
+        return dict(run(trial).client_metrics)
+
+    in_memory = data.hold_out(grouped(lambda x, y: (x, y)), 0.5)[1]
+    held = data.hold_out(store := stored(), 0.5)[1]
+    encoded = encode(store)(held)
+    assert evaluated(encoded) == evaluated(in_memory)
+    with mock.patch.object(Store, "_gather", autospec=True, side_effect=Store._gather) as gather:
+        encoded._fetch([(7, range(3)), ("b", range(5))])
+    assert gather.call_count == 1
 
 
 def test_map_is_lazy_and_its_generator_is_keyed():

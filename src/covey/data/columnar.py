@@ -94,7 +94,7 @@ class Columnar(FederatedData):
             yield from self._stream(even_bounds(span.start, span.stop, sizes.run), batch_size, shuffle, key, stop=count)
         elif count:
             rows = key.rng().choice(len(span), count, replace=False) if shuffle else np.arange(count)
-            loaded = self._fetch(client, rows)
+            loaded = self._fetch([(client, rows)])
             yield from (loaded(slice(start, start + batch_size), key) for start in range(0, count, batch_size))
 
     def select(self, columns: Iterable[str]) -> Self:

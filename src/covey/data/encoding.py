@@ -20,7 +20,7 @@ from covey.data.columns import meaning
 from covey.data.layers import layers
 from covey.data.locating import CellError, locating, missing_cells, python_values
 from covey.data.spelling import MISSING_WORDS, folded, is_numeral
-from covey.data.views import FederatedData, Mapped
+from covey.data.views import FederatedData, Loaded, Mapped, Spans
 from covey.errors import DataError
 
 if TYPE_CHECKING:
@@ -202,6 +202,13 @@ class Encoded(Mapped):
         checked_key(batch_size, 0)
         for batch in super().batches(client, batch_size * max(1, self._rows_at_once // batch_size), **options):
             yield from split_batch(batch, len(batch[1]), batch_size)
+
+    def _fetch(self, spans: Spans) -> Loaded:
+        loaded, count = super()._fetch(spans), sum(len(rows) for _, rows in spans)
+        if count > self._rows_at_once:
+            return loaded
+        inputs, targets = loaded(slice(0, count), Key(0))
+        return lambda part, key: (inputs[part], targets[part])
 
     @cached_property
     def _rows_at_once(self) -> int:

@@ -11,7 +11,7 @@ from covey.core import Batch, ClientId, Key
 from covey.data.arguments import checked_key
 from covey.data.examples import Examples, Rows, Selection
 from covey.data.order import grouped
-from covey.data.views import DataView, FederatedData, Loaded, Subset
+from covey.data.views import DataView, FederatedData, Loaded, Spans, Subset
 from covey.errors import SettingsError
 
 
@@ -66,7 +66,7 @@ class PerClientHoldOut(DataView):
         return int(self._share(self._source.size(client)))
 
     def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
-        return self._source.read(client, self._source_rows(client)[rows], key)
+        return self._source.read(client, self._in_source(client, rows), key)
 
     def seeded(self, seed: int) -> FederatedData:
         return self
@@ -91,19 +91,26 @@ class PerClientHoldOut(DataView):
     def _fetch_ahead(self) -> int:
         return self._source._fetch_ahead
 
-    def _fetch(self, client: ClientId, rows: Rows) -> Loaded:
-        return self._source._fetch(client, self._source_rows(client)[rows])
+    def _fetch(self, spans: Spans) -> Loaded:
+        return self._source._fetch([(client, self._in_source(client, rows)) for client, rows in spans])
 
     def _load(self, rows: Rows, order: Rows) -> Loaded:
         if not self._fetch_ahead:
             return super()._load(rows, order)
-        groups = ((self.client_ids[position], offsets) for position, offsets in grouped(rows, self._ends))
-        found = [self._source._span(client).start + self._source_rows(client)[offsets] for client, offsets in groups]
+        sizes, ends = self._source.sizes, self._source._ends
+        found = [
+            ends[position] - sizes[position] + self._side(self.client_ids[position], sizes[position])[offsets]
+            for position, offsets in grouped(rows, self._ends)
+        ]
         return self._source._load(np.concatenate(found), order)
 
-    def _source_rows(self, client: ClientId) -> Rows:
-        shuffled = self._key.fold(client).rng().permutation(self._source.size(client))
-        return np.sort((shuffled if self.is_held else shuffled[::-1])[: self.size(client)])
+    def _in_source(self, client: ClientId, rows: Rows | range) -> Rows:
+        return self._side(client, self._source.size(client))[rows]
+
+    def _side(self, client: ClientId, size: int) -> Rows:
+        """Returns those of the client's `size` rows in the source that are on this side."""
+        shuffled = self._key.fold(client).rng().permutation(size)
+        return np.sort((shuffled if self.is_held else shuffled[::-1])[: self._share(size)])
 
     def _share(self, size: Any) -> Any:
         held = np.minimum(np.floor(size * self.cut.amount + 0.5), np.maximum(size - 1, 0)).astype(np.int64)

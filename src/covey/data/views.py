@@ -23,6 +23,8 @@ from covey.errors import DataError, SettingsError
 
 Loaded: TypeAlias = Callable[[slice, Key], Batch]
 """A function that decodes a slice of already fetched rows into a batch."""
+Spans: TypeAlias = Sequence[tuple[ClientId, Rows | range]]
+"""Clients, each with some of its rows."""
 
 
 class ReadSizes(NamedTuple):
@@ -73,7 +75,7 @@ class FederatedData(ABC):
         for start in range(0, len(order), window):
             rows = order[start : start + window]
             if self._fetch_ahead:
-                yield from _decoded(self._fetch(client, rows), len(rows), batch_size, key, start)
+                yield from _decoded(self._fetch([(client, rows)]), len(rows), batch_size, key, start)
             else:
                 batch = self.read(client, rows, key.fold(start))
                 yield from split_batch(batch, len(rows), batch_size)
@@ -166,9 +168,10 @@ class FederatedData(ABC):
         """Fetches `rows[order]` for decoding later. `rows` is grouped by run."""
         return lambda part, key: self._take(rows[order[part]], key)
 
-    def _fetch(self, client: ClientId, rows: Rows) -> Loaded:
-        """Fetches these rows of the client, in this order, for decoding later."""
-        return self._load(*np.unique(rows + self._span(client).start, return_inverse=True))
+    def _fetch(self, spans: Spans) -> Loaded:
+        """Fetches these rows, in this order, for decoding later."""
+        rows = np.concatenate([np.asarray(rows) + self._span(client).start for client, rows in spans])
+        return self._load(*np.unique(rows, return_inverse=True))
 
     def _stream(
         self, bounds: Rows, batch_size: int, shuffle: bool, key: Key, start: int = 0, stop: int | None = None
@@ -416,7 +419,12 @@ class Mapped(DataView):
         return self._apply(self._source._take(rows, key.fold("source")), key)
 
     def _load(self, rows: Rows, order: Rows) -> Loaded:
-        loaded = self._source._load(rows, order)
+        return self._applied(self._source._load(rows, order))
+
+    def _fetch(self, spans: Spans) -> Loaded:
+        return self._applied(self._source._fetch(spans))
+
+    def _applied(self, loaded: Loaded) -> Loaded:
         return lambda part, key: self._apply(loaded(part, key.fold("source")), key)
 
 

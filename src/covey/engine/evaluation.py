@@ -1,6 +1,6 @@
 """The settings of evaluation, and the scoring of one block of examples in a worker."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Annotated, Any, NamedTuple
@@ -18,7 +18,7 @@ from covey.core.part import Count, OneOrSeveral
 from covey.core.references import name_of
 from covey.core.tree import has_dense_rows, leaves, logits_of, map_leaves, outline
 from covey.core.types import Loss, Metric
-from covey.data.examples import Rows
+from covey.data.views import Spans
 from covey.engine.blame import blamed_on, suppress_unless_out_of_memory
 from covey.engine.deferred import Deferred, scoring
 from covey.engine.device import loss_on_device
@@ -99,7 +99,7 @@ def accuracy_in_loss(output: Any, target: Any, loss: Loss) -> Tensor:
 class EvaluationBlock:
     split: str
     batch_size: int
-    spans: Sequence[tuple[ClientId, Rows | range]]
+    spans: Spans
     by_client: bool
     """Whether no two clients may share a batch."""
     local: Mapping[ClientId, State] | None = None
@@ -198,13 +198,19 @@ def _takes_deferred_logits(metric: Any) -> bool:
 
 
 def _batches(job: Job, objective: Objective, shard: EvaluationBlock) -> Iterator[_ClientBatch]:
+    data, done = job.splits[shard.split], 0
+    fits = sum(len(rows) for _, rows in shard.spans) <= data._fetch_ahead
+    loaded = data._fetch(shard.spans) if fits else None  # small clients would each cost a whole read
     for client, rows in shard.spans:
         key = job.key.fold("evaluation", shard.split, client, int(rows[0]))
         key.seed_globals()
         for start in range(0, len(rows), shard.batch_size):
+            batch_rows, batch_key = np.asarray(rows[start : start + shard.batch_size]), key.fold(start)
+            part = slice(done, done := done + len(batch_rows))
             with blamed_on(client, f"Evaluating {shard.split} data of"):
-                batch_rows = np.asarray(rows[start : start + shard.batch_size])
-                batch = objective.prepare(job.splits[shard.split].read(client, batch_rows, key.fold(start)))
+                batch = objective.prepare(
+                    loaded(part, batch_key) if loaded else data.read(client, batch_rows, batch_key)
+                )
             yield _ClientBatch(client, batch, len(batch_rows))
 
 

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -16,13 +16,13 @@ from covey.core.metrics import FINE_TUNED, MetricSums
 from covey.data import FederatedData
 from covey.data.examples import Rows
 from covey.data.sites import Sites, is_elsewhere
+from covey.data.views import Spans
 from covey.engine.evaluation import EXAMPLES, PERSONALIZED, Evaluation, EvaluationBlock, Scores, add_counts
 from covey.engine.job import Job
 from covey.errors import DataError
 
 Local: TypeAlias = Callable[[ClientId], State | None]
 """Returns a client's local tensors, if it has any."""
-_Spans: TypeAlias = Sequence[tuple[ClientId, Rows | range]]
 
 _SHARD_EXAMPLES, _LARGE_MODELS_SHARD_EXAMPLES = 1024, 64
 _SHARD_VALUES, _TUNED_TOGETHER = 2**22, 16
@@ -67,17 +67,17 @@ def shards_for_each_model(job: Job, split: str, evaluation: Evaluation, local: L
                 yield EvaluationBlock(split, evaluation.batch_size, spans, True, {client: state}, owner=client)
 
 
-def _chunks(spans: Iterable[tuple[ClientId, Rows | range]], clients: int) -> Iterator[_Spans]:
+def _chunks(spans: Iterable[tuple[ClientId, Rows | range]], clients: int) -> Iterator[Spans]:
     remaining = iter(spans)
     return iter(lambda: list(islice(remaining, clients)), [])
 
 
-def _whole_clients(blocks: Iterable[_Spans]) -> Iterator[tuple[ClientId, Rows]]:
+def _whole_clients(blocks: Iterable[Spans]) -> Iterator[tuple[ClientId, Rows]]:
     for client, spans in groupby(chain.from_iterable(blocks), itemgetter(0)):
         yield client, np.concatenate([rows for _, rows in spans])
 
 
-def _spans(job: Job, split: str, evaluation: Evaluation) -> Iterator[_Spans]:
+def _spans(job: Job, split: str, evaluation: Evaluation) -> Iterator[Spans]:
     """Yields each shard's clients and their rows."""
     data, key = job.splits[split], job.key.fold("evaluation", split)
     examples = _LARGE_MODELS_SHARD_EXAMPLES if job.model_spec.is_large else _SHARD_EXAMPLES
