@@ -13,6 +13,8 @@ IGNORED = -100
 """The target that torch's classification losses leave out by default."""
 FINE_TUNED = "_fine_tuned"
 """What follows a metric's name if the model was fine-tuned for each client first."""
+PERSONALIZED = "personalized"
+"""The metric that gives the share of examples that were scored with their client's own model."""
 
 
 @dataclass(slots=True)

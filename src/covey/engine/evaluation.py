@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from covey.client import Custom, Gradient
 from covey.core import Batch, ClientId, ClientRule, Key, PoisonContext, PooledMetric, Record, State, Weights
-from covey.core.metrics import MetricSums
+from covey.core.metrics import PERSONALIZED, MetricSums
 from covey.core.part import Count, OneOrSeveral
 from covey.core.references import name_of
 from covey.core.tree import has_dense_rows, leaves, logits_of, map_leaves, outline
@@ -31,8 +31,6 @@ from covey.metrics import Perplexity
 
 EXAMPLES = "examples"
 """An entry of the sums whose weight counts the examples."""
-PERSONALIZED = "personalized"
-"""The metric for the fraction of examples that were evaluated with their client's local tensors."""
 
 
 class _ClientBatch(NamedTuple):

@@ -12,12 +12,12 @@ import numpy as np
 from torch import Tensor
 
 from covey.core import ClientId, State
-from covey.core.metrics import FINE_TUNED, MetricSums
+from covey.core.metrics import FINE_TUNED, PERSONALIZED, MetricSums
 from covey.data import FederatedData
 from covey.data.examples import Rows
 from covey.data.sites import Sites, is_elsewhere
 from covey.data.views import Spans
-from covey.engine.evaluation import EXAMPLES, PERSONALIZED, Evaluation, EvaluationBlock, Scores, add_counts
+from covey.engine.evaluation import EXAMPLES, Evaluation, EvaluationBlock, Scores, add_counts
 from covey.engine.job import Job
 from covey.errors import DataError
 

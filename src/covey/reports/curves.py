@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from covey.core.metrics import PERSONALIZED
 from covey.reports.panel import COLOURS, Panel, legend_below, wording
 from covey.reports.traces import Series, Study, Trace
 from covey.runs.history import evaluated_prefixes
@@ -24,7 +25,7 @@ _MOST_POINTS, _MOST_LINES, _MOST_METRICS = 400, 7, 6
 def learning(study: Study, metric: str) -> Iterator[Panel]:
     splits = evaluated_prefixes(study.metrics)
     plain = (name for name in study.metrics if name.startswith(splits) and "_client_" not in name)
-    others = [name for name in plain if name != metric and not name.endswith("_personalized")]
+    others = [name for name in plain if name != metric and not name.endswith(PERSONALIZED)]
     for name in [metric, *others][: _MOST_METRICS if len(_facets(study)) == 1 else 2]:
         yield from _panels(study, name, name, "round", functools.partial(_over_seeds, name))
 

@@ -12,6 +12,7 @@ from itertools import islice, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from covey.core.metrics import PERSONALIZED
 from covey.errors import SettingsError
 from covey.reports.figures import MOST_PANELS, SECTIONS, marked
 from covey.reports.panel import Panel, figure_of, rendered
@@ -114,7 +115,7 @@ def _results(study: Study, metric: str | None) -> tuple[Table, str]:
     """Returns the table of each method's last metrics and best round, and a note on how to read it."""
     held_out = tuple(prefix for prefix in evaluated_prefixes(study.metrics) if prefix != "train_")
     plain = [name for name in study.metrics if name.startswith(held_out) and "_client_" not in name]
-    plain = [name for name in plain if not name.endswith("_personalized")]
+    plain = [name for name in plain if not name.endswith(PERSONALIZED)]
     metrics = [
         name for name in dict.fromkeys([metric, *plain[:8], "train_loss", "epsilon"]) if name and name in study.metrics
     ]

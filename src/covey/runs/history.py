@@ -12,7 +12,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from covey.core.metrics import FINE_TUNED
+from covey.core.metrics import FINE_TUNED, PERSONALIZED
 from covey.errors import StorageError
 from covey.storage.files import open_to_write, sync
 from covey.storage.folders import writing
@@ -141,9 +141,7 @@ def headline(names: Iterable[str]) -> str | None:
     names, best = list(names), ("auroc", "perplexity", "accuracy", "r2", "macro_average_precision")
     splits = sorted(evaluated_prefixes(names), key="train_".__eq__)
     known = [
-        name
-        for name in names
-        if name.startswith(tuple(splits)) and "_client_" not in name and "personalized" not in name
+        name for name in names if name.startswith(tuple(splits)) and "_client_" not in name and PERSONALIZED not in name
     ]
 
     def rank(name: str) -> tuple[object, ...]:

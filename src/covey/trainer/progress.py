@@ -12,6 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from covey.core.metrics import PERSONALIZED
 from covey.runs.history import evaluated_prefixes
 
 Reporter = Callable[[Mapping[str, Any]], None]
@@ -33,7 +34,7 @@ def show(metrics: Mapping[str, Any]) -> str:
 def shown_value(name: str, value: float | None, digits: int = 4) -> str:
     if value is None:
         return "nan"
-    return f"for {value:.0%} of examples" if name.endswith("_personalized") else f"{value:.{digits}g}"
+    return f"for {value:.0%} of examples" if name.endswith(PERSONALIZED) else f"{value:.{digits}g}"
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from typing import Any, Self, cast
 from covey.core import ClientId, State
 from covey.core.assumptions import optimistically
 from covey.core.channel import CodecChannel
+from covey.core.metrics import PERSONALIZED
 from covey.core.rows import SpillBudget
 from covey.core.server import Population
 from covey.engine.blame import needing_memory
@@ -237,7 +238,7 @@ class Trainer:
             metrics, clients = prepared.evaluate(self._workers.executor, prepared.server.broadcast(state), local)
         if prepared.evaluation.per_client:
             self._storage.client_metrics = clients
-        untrained = [split for split in prepared.evaluated if metrics.get(f"{split}_personalized") == 0]
+        untrained = [split for split in prepared.evaluated if metrics.get(f"{split}_{PERSONALIZED}") == 0]
         if untrained and not self._has_warned_of_untrained:
             self._has_warned_of_untrained = True
             logger.warning(

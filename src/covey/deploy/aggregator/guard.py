@@ -15,6 +15,7 @@ from covey.errors import StorageError
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
+_CERTIFICATE = web.RequestKey("certificate", bytes)
 _TRANSFER_ERRORS = (EOFError, TimeoutError, ConnectionError, HttpProcessingError, web.RequestPayloadError)
 
 
@@ -34,7 +35,7 @@ class Guard:
         tls = request.get_extra_info("ssl_object")
         if tls is None:  # it has hung up already
             raise web.HTTPForbidden
-        request["certificate"] = tls.getpeercert(binary_form=True)
+        request[_CERTIFICATE] = tls.getpeercert(binary_form=True)
         try:
             try:
                 self._access.refresh()
@@ -51,11 +52,11 @@ class Guard:
         except Refusal as refusal:
             if refusal.code not in ("session", "outdated", "left"):
                 with suppress(StorageError):
-                    self._audit.refusal(self._access.name(request["certificate"]), refusal.code, refusal.reason)
+                    self._audit.refusal(self._access.name(request[_CERTIFICATE]), refusal.code, refusal.reason)
             return web.json_response({"code": refusal.code, "reason": refusal.reason}, status=refusal.status)
 
     def party(self, request: web.Request) -> CertifiedParty:
-        party = self._access.admit(request["certificate"])
+        party = self._access.admit(request[_CERTIFICATE])
         if party.role != "aggregator" and (party.role != "site" or party.name not in self._sites):
             raise Refusal(403, "unknown", f"The aggregator's plan has no site {party.name!r}.")
         return party

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from covey.core import ClientId, Role, State, Weights
+from covey.core.metrics import PERSONALIZED
 from covey.core.randomness import forked_globals
 from covey.core.tree import to_device
 from covey.deploy.plan import PreparedPlan
@@ -52,7 +53,7 @@ def rows_of(results: Results) -> Iterator[list[Any]]:
     """Yields a header, and a row for each metric."""
     yield ["metric", *results]
     for name in next(iter(results.values())):
-        if not name.endswith("_personalized"):
+        if not name.endswith(PERSONALIZED):
             yield [name, *(None if (value := metrics.get(name)) != value else value for metrics in results.values())]
 
 
