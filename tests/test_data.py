@@ -210,6 +210,15 @@ def test_an_evaluation_fetches_many_clients_at_once_and_scores_each_on_its_own_r
     assert gather.call_count == 1
 
 
+def test_a_shuffled_pooled_pass_draws_each_clients_split_once():
+    train = data.hold_out(stored(), 0.2)[0]
+    with mock.patch.object(type(train), "_side", autospec=True, side_effect=type(train)._side) as side:
+        found = [row for batch in train.pooled(4) for row in batch["x"].flatten().tolist()]
+    assert side.call_count == 3
+    own = [row for client in train.client_ids for batch in train.batches(client, 50) for row in batch["x"].flatten()]
+    assert sorted(found) == own != found
+
+
 def test_map_is_lazy_and_its_generator_is_keyed():
     calls = []
 

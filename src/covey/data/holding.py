@@ -97,6 +97,7 @@ class PerClientHoldOut(DataView):
     def _load(self, rows: Rows, order: Rows) -> Loaded:
         if not self._fetch_ahead:
             return super()._load(rows, order)
+        rows, order = np.unique(rows[order], return_inverse=True)  # so that each client's split is drawn once
         sizes, ends = self._source.sizes, self._source._ends
         found = [
             ends[position] - sizes[position] + self._side(self.client_ids[position], sizes[position])[offsets]

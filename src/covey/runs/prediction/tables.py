@@ -76,10 +76,12 @@ def _wanted(present: Sequence[str], place: str, request: Request) -> dict[str, s
     """Maps the columns to read to their names in the table. Inputs without names take all others, in order."""
     absent_origins = [name for name in _ORIGINS if name not in present and name not in request.columns]
     names = request.matched([*present, *absent_origins], place)
-    names = {name: written for name, written in names.items() if written in present}
+    absent = set(names.values()).difference(present)
+    names = {name: written for name, written in names.items() if written not in absent}
     if request.preprocessing.interface.is_named:
         return names
-    values, inputs = [name for name in present if name not in (*names.values(), _POSITION)], request.columns[INPUTS]
+    taken = {*names.values(), _POSITION}
+    values, inputs = [name for name in present if name not in taken], request.columns[INPUTS]
     if not inputs or len(values) != math.prod(inputs.shape):
         raise DataError(
             f"The run's inputs had no names, so each of a table's columns is one of their "
