@@ -1,4 +1,4 @@
-"""How costs grow when an input grows tenfold; start-up; and the cost of refusing a model that is too large."""
+"""How costs grow when an input grows tenfold; start-up; a table against arrays; and refusing too large a model."""
 
 import json
 import os
@@ -121,6 +121,30 @@ def columns() -> Iterator[dict[str, Any]]:
         yield from tenfold(seconds_for, 500, repeats=3)
 
 
+def rows() -> Iterator[dict[str, Any]]:
+    """A round on 100,000 rows of 30 numbers at 8 sites, with a fifth held out: from a CSV file, and from arrays."""
+    import numpy as np
+
+    import covey
+
+    rng, seconds = np.random.default_rng(0), {"table": list[float](), "arrays": list[float]()}
+    sites, labels, values = np.arange(100_000) % 8, rng.integers(2, size=100_000), rng.normal(size=(100_000, 30))
+    header = ",".join(["site", "label", *(f"x{column}" for column in range(30))])
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, COVEY_CACHE=f"{folder}/cache"):
+        cells = np.column_stack([sites, labels, values])
+        np.savetxt(f"{folder}/table.csv", cells, fmt="%.5g", delimiter=",", header=header, comments="")
+        (file := Path(folder, "experiment.toml")).write_text(TABLE)
+        table = covey.load(file, ["data.test=0.2"]).experiment.replace(test=None)
+        clients = {site: (values[sites == site].astype(np.float32), labels[sites == site]) for site in range(8)}
+        arrays = table.replace(data=covey.data.hold_out(covey.data.from_clients(clients), 0.2)[0])
+        for _ in range(REPEATS):
+            for name, experiment in (("table", table), ("arrays", arrays)):
+                with closing(experiment.iterate(4, resources=covey.Resources(workers=1), progress=False)) as rounds:
+                    seconds[name].append(median(run.metrics["seconds"] for run in islice(rounds, 1, 4)))
+    ratios = (one / other for one, other in zip(*seconds.values(), strict=True))
+    yield {name: round(median(times), 3) for name, times in seconds.items()} | {"ratio": round(median(ratios), 2)}
+
+
 def refusal() -> Iterator[dict[str, Any]]:
     """A model of 400 MB under `memory="1GB"`, in a new process: the time to its refusal, and the growth of the peak."""
     output = subprocess.run([sys.executable, "-c", TOO_LARGE], capture_output=True, text=True, check=True).stdout
@@ -170,7 +194,7 @@ def bulyan() -> Iterator[dict[str, Any]]:
     yield from tenfold(seconds_for, 200, REPEATS)
 
 
-CHECKS = {check.__name__: check for check in (start, growth, columns, sweep, bulyan, refusal)}
+CHECKS = {check.__name__: check for check in (start, growth, columns, rows, sweep, bulyan, refusal)}
 
 
 def main() -> None:
