@@ -219,6 +219,21 @@ def test_a_shuffled_pooled_pass_draws_each_clients_split_once():
     assert sorted(found) == own != found
 
 
+def test_an_encoding_keeps_the_batches_that_a_map_below_it_makes():
+    doubled = stored().map(lambda batch: {name: column.repeat_interleave(2, 0) for name, column in batch.items()})
+    encoded = data.Supervised(label="y").fit(doubled)(doubled)
+    assert [len(targets) for _, targets in encoded.batches(7, 10)] == [20, 14]
+
+
+def test_a_bad_cell_among_many_clients_test_rows_is_blamed_on_its_own_client(tmp_path):
+    (tmp_path / "rows.csv").write_text("site,x,y\na,1,0\nb,2,1\nc,,1\n")
+    rows = data.open(tmp_path / "rows.csv", client="site")
+    encode = data.Supervised(label="y").fit(train := rows.subset(["a", "b"]))
+    trial = experiment(model=lambda: torch.nn.Linear(1, 2), data=encode(train), test=encode(rows))
+    with pytest.raises(covey.DataError, match=r"test data of client 'c'.*row 4"):
+        run(trial)
+
+
 def test_map_is_lazy_and_its_generator_is_keyed():
     calls = []
 

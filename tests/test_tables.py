@@ -4,6 +4,7 @@ import io
 import json
 import uuid
 from datetime import datetime, timedelta
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -326,14 +327,14 @@ CELLS = {
         min_size=1,
         max_size=12,
     ),
-    large=st.integers(1, 400),
+    large=st.integers(1, 100),
     piece=st.integers(1, 5000),
 )
 def test_rows_of_any_size_and_type_keep_their_cells_and_their_order(rows, large, piece, tmp_path_factory):
     rows.append({"site": 0, "text": "w", "bytes": b"\xff", "words": ["w"], "record": {"text": "w", "counts": [1]}})
     rows[-1] |= {"stay": timedelta(1), "time": datetime(2020, 1, 1)}  # so that each column has a type
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("covey.data.formats.tables.packing._LARGE_ROW_BYTES", large)
+        patch.setattr("covey.data.formats.tables.packing._LARGE_CELL_BYTES", large)
         patch.setattr("covey.data.formats.tables.packing._PIECE_BYTES", piece)
         table = saved_as_parquet(tmp_path_factory.mktemp("rows"), **pa.Table.from_pylist(rows).to_pydict())
     assert contents(table) == {
@@ -353,3 +354,10 @@ def test_uuids_are_text(tmp_path):
     sites, visits = (pa.array(ids, pa.uuid()) for ids in ([first.bytes, second.bytes], [second.bytes, None]))
     table = saved_as_parquet(tmp_path, site=sites, visit=visits)
     assert contents(table) == {str(first): {"visit": [str(second)]}, str(second): {"visit": [None]}}
+
+
+def test_records_keep_their_decimals_and_may_have_required_fields(tmp_path):
+    records = [{"id": 1, "price": Decimal("12345678901234567.89")}, None]
+    kind = pa.struct([pa.field("id", pa.int64(), nullable=False), ("price", pa.decimal128(20, 2))])
+    table = saved_as_parquet(tmp_path, site=[0, 0], text=["x" * 9000] * 2, sale=pa.array(records, kind))
+    assert contents(table)[0]["sale"] == records

@@ -170,7 +170,7 @@ class Data(Reading, data.Supervised):
         if not has_clients and not partitioner:
             raise SettingsError('This data has no clients yet. Add, say: partition = { kind = "iid", clients = 100 }')
         splits = {name: as_federated(rows) if isinstance(rows, Mapping) else rows for name, rows in splits.items()}
-        has_columns = has_clients and isinstance(next(splits["train"].pooled(1, shuffle=False), None), dict)
+        has_columns = has_clients and isinstance(splits["train"]._first(), dict)
         encode = fitted = None
         if self.map or for_task or not has_columns:
             what = "a task's data" if for_task else "data that has no named columns, or has a map"

@@ -172,7 +172,7 @@ def _pretrained(kind: str, model: str, data: list[str], settings: list[str]) -> 
 
 
 def _supervised(train: Columnar, label: str, reading: Mapping[str, Any]) -> _Choices:
-    first = next(train.pooled(1, shuffle=False))
+    first = train._first()
     columns = _scanned(train, first)
     if not (target := columns.get(label)) or len(target.values) < 2:
         raise DataError(

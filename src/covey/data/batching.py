@@ -13,8 +13,6 @@ from covey.data.examples import Rows, is_list_of_examples
 
 
 def split_batch(batch: Batch, rows: int, batch_size: int) -> Iterable[Batch]:
-    if rows <= batch_size:
-        return [batch]
     if type(batch) is tuple and all(isinstance(column, Tensor) for column in batch):
         return zip(*(column.split(batch_size) for column in batch), strict=True)
     return (take_rows(batch, slice(start, start + batch_size)) for start in range(0, rows, batch_size))

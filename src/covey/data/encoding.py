@@ -200,8 +200,11 @@ class Encoded(Mapped):
     def batches(self, client: ClientId, batch_size: int, **options: Any) -> Iterator[Batch]:
         """Encodes many batches at once. A batch of a table costs a step for each column, however few its rows."""
         checked_key(batch_size, 0)
-        for batch in super().batches(client, batch_size * max(1, self._rows_at_once // batch_size), **options):
-            yield from split_batch(batch, len(batch[1]), batch_size)
+        if (together := self._rows_at_once // batch_size) < 2:
+            yield from super().batches(client, batch_size, **options)
+        else:
+            for batch in super().batches(client, together * batch_size, **options):
+                yield from split_batch(batch, len(batch[1]), batch_size)
 
     def _fetch(self, spans: Spans) -> Loaded:
         loaded, count = super()._fetch(spans), sum(len(rows) for _, rows in spans)

@@ -60,7 +60,7 @@ class LabelSkew:
         filled = np.flatnonzero(data.sizes)
         chosen = np.sort(Key(0).rng().choice(filled, min(_CLIENTS, len(filled)), replace=False))
         clients = [data.client_ids[position] for position in chosen.tolist()]
-        first = next(data.pooled(1, shuffle=False))
+        first = data._first()
         if isinstance(first, dict):
             label = label or usual_label(first) or "label"
             labels = data.select([label])

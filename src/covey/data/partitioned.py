@@ -38,7 +38,7 @@ def partition(
 
 
 def _labels(source: FederatedData, column: str | None) -> NDArray[Any]:
-    if column is None and not isinstance(next(source.pooled(1, shuffle=False)), dict):
+    if column is None and not isinstance(source._first(), dict):
         return np.concatenate([targets for _, targets in source.pooled(1024, shuffle=False)])
     name = column or "label"
     return np.concatenate([batch[name] for batch in source.select([name]).pooled(4096, shuffle=False)])

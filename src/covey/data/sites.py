@@ -8,7 +8,7 @@ import numpy as np
 from covey.core import Batch, ClientId, Key
 from covey.data.clients import Drawn, as_federated
 from covey.data.examples import Rows
-from covey.data.views import FederatedData, Shifted
+from covey.data.views import FederatedData, Loaded, Shifted, Spans
 
 
 class Sites(FederatedData):
@@ -87,6 +87,9 @@ class _Renamed(Shifted):
 
     def prefetch(self, clients: Any) -> None:
         """Does nothing, since the only client is read straight away."""
+
+    def _fetch(self, spans: Spans) -> Loaded:
+        return self._source._fetch([(self._source_client, rows) for _, rows in spans])
 
     def _in_source(self, rows: Rows) -> Rows:
         return rows

@@ -87,7 +87,7 @@ class Supervised(Record):
 
     def features_in(self, train: FederatedData) -> tuple[tuple[str, ...], dict[str, Any]]:
         """Checks these settings against the data's columns. Returns the features, and the first row."""
-        first = next(train.pooled(1, shuffle=False))
+        first = train._first()
         if isinstance(first, dict):
             stated = matching_names([self.label, *(self.features or ()), *self.categories, *self.moments], first)
             names = {column: name for name, column in stated.items()}

@@ -78,7 +78,7 @@ class FederatedData(ABC):
                 yield from _decoded(self._fetch([(client, rows)]), len(rows), batch_size, key, start)
             else:
                 batch = self.read(client, rows, key.fold(start))
-                yield from split_batch(batch, len(rows), batch_size)
+                yield from [batch] if len(rows) <= batch_size else split_batch(batch, len(rows), batch_size)
 
     def pooled(self, batch_size: int, *, shuffle: bool = True, seed: int | Key = 0) -> Iterator[Batch]:
         """Yields one pass over all clients' examples, in bounded memory. A batch may span several clients."""
@@ -125,6 +125,11 @@ class FederatedData(ABC):
     def _facts(self) -> Iterable[Any]:
         """Returns everything that determines the data's contents, for a `Digest` to hash."""
         return [Lazy(self)]
+
+    def _first(self) -> Batch:
+        """Returns a batch of the first example, or None if there is none. A pooled pass would fetch many more."""
+        bounds = self._bounds()
+        return next(self._stream(bounds, 1, False, Key(0), stop=min(1, int(bounds[-1]))), None)
 
     def _read_ahead(self, client: ClientId) -> int:
         """Returns how many of the client's rows are worth decoding at once."""
@@ -273,6 +278,9 @@ class Shifted(DataView):
 
     def _load(self, rows: Rows, order: Rows) -> Loaded:
         return self._source._load(self._in_source(rows), order)
+
+    def _fetch(self, spans: Spans) -> Loaded:
+        return self._source._fetch(spans)  # `_shifts` would cost a step for every client
 
 
 class Subset(Shifted):

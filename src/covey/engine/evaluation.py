@@ -1,6 +1,7 @@
 """The settings of evaluation, and the scoring of one block of examples in a worker."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Annotated, Any, NamedTuple
@@ -26,7 +27,7 @@ from covey.engine.job import Job
 from covey.engine.losses import LossWatch, differ_in_unit_axes
 from covey.engine.objective import Objective
 from covey.engine.replica import Replica
-from covey.errors import SettingsError, listed
+from covey.errors import DataError, SettingsError, listed
 from covey.metrics import Perplexity
 
 EXAMPLES = "examples"
@@ -196,9 +197,10 @@ def _takes_deferred_logits(metric: Any) -> bool:
 
 
 def _batches(job: Job, objective: Objective, shard: EvaluationBlock) -> Iterator[_ClientBatch]:
-    data, done = job.splits[shard.split], 0
-    fits = sum(len(rows) for _, rows in shard.spans) <= data._fetch_ahead
-    loaded = data._fetch(shard.spans) if fits else None  # small clients would each cost a whole read
+    data, loaded, done = job.splits[shard.split], None, 0
+    if sum(len(rows) for _, rows in shard.spans) <= data._fetch_ahead:  # small clients would each cost a whole read
+        with suppress(DataError):  # it is raised again below, with its client
+            loaded = data._fetch(shard.spans)
     for client, rows in shard.spans:
         key = job.key.fold("evaluation", shard.split, client, int(rows[0]))
         key.seed_globals()

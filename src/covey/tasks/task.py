@@ -72,7 +72,7 @@ class Task(Part):
 
     def columns(self, data: FederatedData, *choices: Sequence[str]) -> list[str]:
         """Returns the first of these sets of columns that the data has, or fails with advice."""
-        first = next(data.pooled(1, shuffle=False), None)
+        first = data._first()
         if first is None:
             raise DataError(f"The task {self.kind or type(self).__name__} was given data with no examples.")
         present = list(first) if isinstance(first, Mapping) else []

@@ -81,7 +81,7 @@ def summarize(plan: Plan, site: ClientId, data: Any, min_count: int) -> Summary:
             raise DataError(
                 f"{site!r} has {rows} training rows, and its policy holds back any count below {min_count}."
             )
-        label, first = getattr(task, "label", source.label), next(train.pooled(1, shuffle=False))
+        label, first = getattr(task, "label", source.label), train._first()
         names, columns, shape = source_classes(train, label), dict[str, Column](), None
         with locating(train):
             if isinstance(first, Mapping) and not (source.map or task):
@@ -159,7 +159,7 @@ def _category(data: FederatedData, name: str, min_count: int, names: list[str] |
 
 
 def _numbers(data: FederatedData, name: str, min_count: int) -> Column:
-    first = next(data.pooled(1, shuffle=False))[name]
+    first = data._first()[name]
     if first.ndim > 1:
         dtype = "uint8" if first.dtype is torch.uint8 else "float64"
         moments = zip(*statistics_of(data, [name], [], keeps_zero=True)[0][name], strict=True)

@@ -93,7 +93,7 @@ class CausalLM(TextTask):
         return max(1, min(32, _EVALUATED_LOGITS // (self._length * len(self._tokenizer))))
 
     def prepare(self, data: FederatedData, *, training: bool) -> FederatedData:
-        first = next(data.pooled(1, shuffle=False), None)
+        first = data._first()
         present = list(first) if isinstance(first, Mapping) else []
         columns = next((choice for choice in self._choices if set(choice.names) <= set(present)), None)
         if columns is None:

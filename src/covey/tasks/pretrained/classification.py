@@ -218,7 +218,7 @@ class ImageClassification(_Classification):
         model(pixel_values=pixels.to(getattr(torch, self.dtype)))
 
     def _with_columns(self, data: FederatedData) -> FederatedData:
-        if isinstance(next(data.pooled(1, shuffle=False), None), tuple | list):
+        if isinstance(data._first(), tuple | list):
             names = self.image, self.label
             return data.map(lambda pair: dict(zip(names, pair, strict=True)))
         return data.select(self.columns(data, [self.image, self.label]))

@@ -13,7 +13,8 @@ import pyarrow as pa
 from covey.data.formats.tables.values import plain_type
 
 _MOST_LOOSE_COLUMNS = 32
-_LARGE_ROW_BYTES = 2**11
+_LARGE_CELL_BYTES = 2**11
+"""A row is large if it has more than this for each of its variable columns, counting at most four."""
 _PIECE_BYTES = 2**26
 _STAND_INS = {pa.duration(unit): pa.int64() for unit in ("s", "ms", "us", "ns")} | {pa.uuid(): pa.binary(16)}
 """DuckDB would give these types back as others, which Arrow cannot cast."""
@@ -107,7 +108,7 @@ def _transposition(rows: int, columns: int) -> Any:
 
 def _large_rows(rows: pa.RecordBatch, first: int) -> Iterator[int]:
     """Finds the large rows by halving, which works for cells of any type."""
-    if rows.nbytes <= _LARGE_ROW_BYTES:
+    if rows.nbytes <= _LARGE_CELL_BYTES * min(rows.num_columns, 4):
         return
     if half := len(rows) // 2:
         yield from _large_rows(rows[:half], first)

@@ -84,7 +84,9 @@ def plain_type(kind: pa.DataType, aliases: Mapping[pa.DataType, pa.DataType] = _
     if _is_list(kind):
         return pa.list_(plain_type(kind.value_type, aliases))
     if pa.types.is_struct(kind):
-        return pa.struct([child.with_type(plain_type(child.type, aliases)) for child in kind])
+        # A record's decimals stay exact, since it comes as Python objects. Its fields may be null where it is.
+        types = (child.type if pa.types.is_decimal(child.type) else plain_type(child.type, aliases) for child in kind)
+        return pa.struct(zip((child.name for child in kind), types, strict=True))
     return pa.float64() if pa.types.is_decimal(kind) else aliases.get(kind, kind)
 
 
