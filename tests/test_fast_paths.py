@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, assert_same_weights, experiment, make_clients, mlp, run
+from support import ROOT, assert_same_weights, experiment, finish, make_clients, mlp, run, start_python
 
 import covey
 from covey import aggregate, client, compress, core, schedule
@@ -120,3 +120,9 @@ def test_a_trials_sketch_keeps_a_difference_anywhere_in_a_long_vector(place):
     changed = (vector := torch.zeros(3_200_000)).clone()
     changed[place] = 2
     assert (sketched(changed) - sketched(vector)).norm() == 2
+
+
+def test_an_experiment_on_arrays_loads_no_library_for_files_or_figures():
+    """Each costs tens of megabytes in every process."""
+    code = "import sys, covey; covey.Experiment; print({'pyarrow', 'duckdb', 'matplotlib'} & set(sys.modules))"
+    assert finish(start_python("-c", code))[0].strip() == "set()"

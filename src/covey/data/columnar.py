@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from covey.core import Batch, ClientId, Key
 from covey.data.arguments import checked_key, known_column
-from covey.data.columns import Decoder, summary
+from covey.data.columns import Decoder, meaning, summary
 from covey.data.examples import Rows
 from covey.data.order import even_bounds, grouped
 from covey.data.reading import Reading
@@ -130,6 +130,12 @@ class Columnar(FederatedData):
     @property
     def _fetch_ahead(self) -> int:
         return self._grain().window
+
+    def _rows_to_decode(self, added_bytes: int) -> int:
+        """Returns how many rows are worth decoding at once, if each then grows by `added_bytes`. No images are."""
+        if any("encoding" in meaning(column) for column in self._shown):
+            return 0
+        return int(min(WINDOW_BYTES, 8 * run_bytes(len(self.schema))) / (self._row_bytes + added_bytes))
 
     def _grain(self) -> ReadSizes:
         row_bytes = self._row_bytes + 32  # the row numbers that go with a window count too

@@ -15,9 +15,7 @@ from covey.core.part import describe
 from covey.data.arguments import checked_key
 from covey.data.batching import split_batch
 from covey.data.classes import Vocabulary, refuse_outliers
-from covey.data.columnar import WINDOW_BYTES, Columnar, run_bytes
-from covey.data.columns import meaning
-from covey.data.layers import layers
+from covey.data.layers import layers, root
 from covey.data.locating import CellError, locating, missing_cells, python_values
 from covey.data.spelling import MISSING_WORDS, folded, is_numeral
 from covey.data.views import FederatedData, Loaded, Mapped, Spans
@@ -215,15 +213,12 @@ class Encoded(Mapped):
 
     @cached_property
     def _rows_at_once(self) -> int:
-        """It is 0 if a user's function would see the larger batches, or if decoding makes the rows much larger."""
-        *views, source = layers(self._source)
-        if not isinstance(source, Columnar) or any(isinstance(view, Mapped) for view in views):
-            return 0
-        if any("encoding" in meaning(column) for column in source._shown):
+        """It is 0 unless the rows come straight from files, since a user's function would see the larger batches."""
+        if not self._fetch_ahead or any(isinstance(layer, Mapped) for layer in layers(self._source)):
             return 0
         one_hot_bytes = 4 * sum(map(len, self._function.vocabularies.values()))
-        budget = min(WINDOW_BYTES, 8 * run_bytes(len(source.schema)))
-        return int(budget / (source._row_bytes + one_hot_bytes))
+        rows: int = root(self)._rows_to_decode(one_hot_bytes)
+        return rows
 
     def largest_label(self) -> int:
         label, counts = self._function.settings.label, Counter[int]()
