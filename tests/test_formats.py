@@ -28,6 +28,7 @@ from covey import data
 from covey.core import Key
 from covey.data.formats.example import parse
 from covey.data.formats.tfrecord import masked_crc
+from covey.data.layers import root
 
 IMAGES = np.random.default_rng(0).integers(256, size=(5, 32, 32, 3), dtype=np.uint8)
 LABELS = [1, 0, 2, 2, 1]
@@ -190,6 +191,10 @@ def test_every_format_reads_pools_travels_and_converts(folder, tmp_path, name):
         in_order = rows_in(whole(reader, last))
         assert rows_in(reader.read(last, np.array([2, 0, 2]), Key(0))) == [in_order[row] for row in (2, 0, 2)]
         assert "folders" in name or in_order == expected[last]
+        encoded = data.Supervised(features="image").fit(reader)(reader)
+        labels = [label for _, targets in encoded.batches(last, 2) for label in targets.tolist()]
+        assert labels == [LABELS[row] for row in in_order]
+        assert root(encoded).format == reader.format
     assert before == {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
     with pytest.raises(covey.SettingsError, match="client does not apply"):
         data.open(path, client="id")

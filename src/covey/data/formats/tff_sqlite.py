@@ -77,7 +77,7 @@ class TFFSQLite(InPlace):
     format = "TensorFlow Federated SQLite"
 
     def __init__(self, database: Path, source: Path, split: str, options: Reading) -> None:
-        self._database, self._source, self._split = database, source, split
+        self._database, self._file, self._split = database, source, split
         with _connected(database, source) as connection:
             sizes = dict(
                 connection.execute("SELECT client_id, num_examples FROM client_metadata WHERE split_name = ?", (split,))
@@ -90,18 +90,18 @@ class TFFSQLite(InPlace):
         super().__init__(self._columns.schema, sizes)
 
     def _facts(self) -> Iterable[Any]:
-        return [Files([str(self._source)]), self._split]
+        return [Files([str(self._file)]), self._split]
 
     def _place(self, position: int) -> str:
         return self._of(self._ids[position])
 
     def _of(self, client: str) -> str:
-        return f"{self._source}, split {self._split}, client {client!r}"
+        return f"{self._file}, split {self._split}, client {client!r}"
 
     def _read(self, client: str, offsets: Rows) -> list[LocatedRecord]:
         records: list[LocatedRecord] = []
         place = self._of(client)
-        with _connected(self._database, self._source) as connection:
+        with _connected(self._database, self._file) as connection:
             # SQLite skips far faster than Python does, so a long gap is worth another query.
             gaps = np.diff(offsets)
             for run in filter(len, np.split(offsets, np.flatnonzero((gaps < 1) | (gaps > 64)) + 1)):
