@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 import random
 import time
 
@@ -13,6 +14,7 @@ from support import ROOT, bits, experiment, finish, make_clients, run, start_pyt
 import covey
 from covey import client
 from covey.runs.client_states import ClientStates
+from covey.runtime.child import release_memory
 from covey.runtime.watchdog import Watchdog
 
 POOLS = """if True:
@@ -116,7 +118,12 @@ def test_the_watchdog_is_quiet_about_noise_a_jump_and_a_cache_that_fills(warned)
 def test_the_watchdog_sees_a_leak_in_the_users_own_code(warned, monkeypatch):
     monkeypatch.setattr("covey.runtime.watchdog._SPACING", 0)
     kept = []
-    run(experiment(), 35, callbacks=[lambda run: kept.append(torch.ones(3_000_000))])
+
+    def leak(run):  # of new pages, since the allocator may have hundreds of megabytes left from earlier tests
+        kept.append(torch.frombuffer(mmap.mmap(-1, 16_000_000), dtype=torch.uint8).fill_(1))
+
+    release_memory()
+    run(experiment(), 35, callbacks=[leak])
     assert [warning[:20] for warning in warned()] == ["Memory keeps growing"]
 
 
