@@ -1,5 +1,6 @@
 """The thread budget, flatness over a long run, and the watchdog and the profile that show when it is not so."""
 
+import gc
 import json
 import math
 import mmap
@@ -14,7 +15,6 @@ from support import ROOT, bits, experiment, finish, make_clients, run, start_pyt
 import covey
 from covey import client
 from covey.runs.client_states import ClientStates
-from covey.runtime.child import release_memory
 from covey.runtime.watchdog import Watchdog
 
 POOLS = """if True:
@@ -122,7 +122,7 @@ def test_the_watchdog_sees_a_leak_in_the_users_own_code(warned, monkeypatch):
     def leak(run):  # of new pages, since the allocator may have hundreds of megabytes left from earlier tests
         kept.append(torch.frombuffer(mmap.mmap(-1, 16_000_000), dtype=torch.uint8).fill_(1))
 
-    release_memory()
+    gc.collect()
     run(experiment(), 35, callbacks=[leak])
     assert [warning[:20] for warning in warned()] == ["Memory keeps growing"]
 
