@@ -11,7 +11,7 @@ from support import ROOT, assert_same_weights, experiment, finish, make_clients,
 
 import covey
 from covey import aggregate, client, compress, core, schedule
-from covey.engine.stacked import engine
+from covey.engine.stacked import engine, probe
 from covey.engine.stacked.factored import Factored
 from covey.engine.trial import sketched
 
@@ -76,6 +76,15 @@ def test_the_probe_finds_a_missing_correction_at_any_learning_rate(lr, monkeypat
     assert trial.explain().engine == "stacked"
     monkeypatch.setattr(Factored, "forward", lambda self, inputs, clients: inputs @ self.start.T)
     assert "stacking gave another" in trial.explain().reason
+
+
+def test_free_memory_does_not_choose_the_engine(monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(probe, "train_stack", exhausted)
+    with pytest.raises(covey.OutOfMemoryError):
+        experiment(data=CLIENTS).explain()
 
 
 @pytest.mark.parametrize("engine", ["auto", "sequential"])

@@ -1,10 +1,8 @@
 """Wraps data that the user has already grouped by client, or pooled data as one client."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
-
-import numpy as np
 
 from covey.core import Batch, ClientId, Key
 from covey.data.arguments import plain_id
@@ -104,8 +102,32 @@ class Drawn(FederatedData):
         return self._source._fetch_ahead
 
     def _load(self, rows: Rows, order: Rows) -> Loaded:
-        chosen = rows[order] if self._rows is None else self._rows[rows[order]]
-        return self._source._load(*np.unique(chosen, return_inverse=True))
+        return self._source._load_any(rows[order] if self._rows is None else self._rows[rows[order]])
 
     def select(self, columns: Iterable[str]) -> FederatedData:
         return Drawn(self._source.select(columns), self._client, self._rows)
+
+
+class Stream(FederatedData):
+    """Presents pooled data as one client, which in each round holds the next `examples` of repeated shuffled passes."""
+
+    def __init__(self, source: FederatedData, examples: int, key: Key, round: int = 1) -> None:
+        self._source, self._examples, self._key, self._round = source, examples, key, round
+
+    @property
+    def client_ids(self) -> Sequence[ClientId]:
+        return ("pooled",)
+
+    def size(self, client: ClientId) -> int:
+        return self._examples
+
+    def in_round(self, round: int) -> FederatedData:
+        return Stream(self._source, self._examples, self._key, max(round, 1))
+
+    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
+        return self._source._take(rows % self._source._bounds()[-1], key)
+
+    def batches(self, client: ClientId, batch_size: int, *, limit: int | None = None, **_: Any) -> Iterator[Batch]:
+        start = (self._round - 1) * self._examples
+        stop = start + min(self._examples, limit or self._examples)
+        return self._source._stream(self._source._bounds(), batch_size, True, self._key, start, stop)

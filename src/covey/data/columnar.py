@@ -142,7 +142,7 @@ class Columnar(FederatedData):
         return ReadSizes(max(1, int(run_bytes(len(self.schema)) / row_bytes)), max(1, int(WINDOW_BYTES / row_bytes)))
 
     def _take(self, rows: Rows, key: Key) -> Batch:
-        return self._load(*np.unique(rows, return_inverse=True))(slice(0, len(rows)), key)
+        return self._load_any(rows)(slice(0, len(rows)), key)
 
     def _load(self, rows: Rows, order: Rows) -> Loaded:
         table = self._selected(rows)

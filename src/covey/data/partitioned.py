@@ -133,7 +133,7 @@ class Partitioned(DataView):
         return self._source._fetch_ahead
 
     def _load(self, rows: Rows, order: Rows) -> Loaded:
-        return self._source._load(*np.unique(self._assignment[0][rows[order]], return_inverse=True))
+        return self._source._load_any(self._assignment[0][rows[order]])
 
     def _read_ahead(self, client: ClientId) -> int:
         return self._rows_ahead

@@ -173,10 +173,13 @@ class FederatedData(ABC):
         """Fetches `rows[order]` for decoding later. `rows` is grouped by run."""
         return lambda part, key: self._take(rows[order[part]], key)
 
-    def _fetch(self, spans: Spans) -> Loaded:
-        """Fetches these rows, in this order, for decoding later."""
-        rows = np.concatenate([np.asarray(rows) + self._span(client).start for client, rows in spans])
+    def _load_any(self, rows: Rows) -> Loaded:
+        """Like `_load`, for rows in any order."""
         return self._load(*np.unique(rows, return_inverse=True))
+
+    def _fetch(self, spans: Spans) -> Loaded:
+        """Fetches these clients' rows, in this order, for decoding later."""
+        return self._load_any(np.concatenate([np.asarray(rows) + self._span(client).start for client, rows in spans]))
 
     def _stream(
         self, bounds: Rows, batch_size: int, shuffle: bool, key: Key, start: int = 0, stop: int | None = None
@@ -434,28 +437,3 @@ class Mapped(DataView):
 
     def _applied(self, loaded: Loaded) -> Loaded:
         return lambda part, key: self._apply(loaded(part, key.fold("source")), key)
-
-
-class Stream(FederatedData):
-    """Presents pooled data as one client, which in each round holds the next `examples` of repeated shuffled passes."""
-
-    def __init__(self, source: FederatedData, examples: int, key: Key, round: int = 1) -> None:
-        self._source, self._examples, self._key, self._round = source, examples, key, round
-
-    @property
-    def client_ids(self) -> Sequence[ClientId]:
-        return ("pooled",)
-
-    def size(self, client: ClientId) -> int:
-        return self._examples
-
-    def in_round(self, round: int) -> FederatedData:
-        return Stream(self._source, self._examples, self._key, max(round, 1))
-
-    def read(self, client: ClientId, rows: Rows, key: Key) -> Batch:
-        return self._source._take(rows % self._source._bounds()[-1], key)
-
-    def batches(self, client: ClientId, batch_size: int, *, limit: int | None = None, **_: Any) -> Iterator[Batch]:
-        start = (self._round - 1) * self._examples
-        stop = start + min(self._examples, limit or self._examples)
-        return self._source._stream(self._source._bounds(), batch_size, True, self._key, start, stop)

@@ -68,16 +68,14 @@ def warn_of_missing_gradients(job: Job, engine: Sequential, weights: Weights, ta
         return
     replica.reset(weights)
     idle = [slot for slot in layout.stepped if slot.requires_grad]
-    is_known = False
     with suppress_unless_out_of_memory(), replica.generators.following(task.key):  # a fault shows in round 1
         for inputs, targets in task.batches():
             objective.loss(objective.forward(replica.module, inputs), targets).value.backward()
             idle = [slot for slot in idle if replica.tensors[slot].grad is None]
             replica.module.zero_grad()
-        is_known = True
-    if is_known and idle:
-        logger.warning(
-            "The trained %s got no gradient from a few batches. If that is meant, list it under frozen=. Otherwise "
-            "look for a detach or no_grad, or a reentrant checkpoint whose inputs need no gradient.",
-            listed("tensor", [slot.name for slot in idle]),
-        )
+        if idle:
+            logger.warning(
+                "The trained %s got no gradient from a few batches. If that is meant, list it under frozen=. Otherwise "
+                "look for a detach or no_grad, or a reentrant checkpoint whose inputs need no gradient.",
+                listed("tensor", [slot.name for slot in idle]),
+            )

@@ -20,10 +20,9 @@ from covey.core.references import bind, loss_named, name_of, resolve
 from covey.core.server import Sampler, ServerOptimizer, Timing
 from covey.core.types import ClientId, Metric
 from covey.data import FederatedData
-from covey.data.clients import Drawn, as_federated
+from covey.data.clients import Drawn, Stream, as_federated
 from covey.data.layers import is_public
 from covey.data.sites import Sites
-from covey.data.views import Stream
 from covey.engine.evaluation import Evaluation
 from covey.engine.sharding import has_training_clients
 from covey.engine.trust import SERVER

@@ -25,7 +25,7 @@ _MOST_POINTS, _MOST_LINES, _MOST_METRICS = 400, 7, 6
 def learning(study: Study, metric: str) -> Iterator[Panel]:
     splits = evaluated_prefixes(study.metrics)
     plain = (name for name in study.metrics if name.startswith(splits) and "_client_" not in name)
-    others = [name for name in plain if name != metric and not name.endswith(PERSONALIZED)]
+    others = [name for name in plain if name != metric and not name.endswith(f"_{PERSONALIZED}")]
     for name in [metric, *others][: _MOST_METRICS if len(_facets(study)) == 1 else 2]:
         yield from _panels(study, name, name, "round", functools.partial(_over_seeds, name))
 

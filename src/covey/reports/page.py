@@ -115,7 +115,7 @@ def _results(study: Study, metric: str | None) -> tuple[Table, str]:
     """Returns the table of each method's last metrics and best round, and a note on how to read it."""
     held_out = tuple(prefix for prefix in evaluated_prefixes(study.metrics) if prefix != "train_")
     plain = [name for name in study.metrics if name.startswith(held_out) and "_client_" not in name]
-    plain = [name for name in plain if not name.endswith(PERSONALIZED)]
+    plain = [name for name in plain if not name.endswith(f"_{PERSONALIZED}")]
     metrics = [
         name for name in dict.fromkeys([metric, *plain[:8], "train_loss", "epsilon"]) if name and name in study.metrics
     ]

@@ -34,7 +34,7 @@ def show(metrics: Mapping[str, Any]) -> str:
 def shown_value(name: str, value: float | None, digits: int = 4) -> str:
     if value is None:
         return "nan"
-    return f"for {value:.0%} of examples" if name.endswith(PERSONALIZED) else f"{value:.{digits}g}"
+    return f"for {value:.0%} of examples" if name.endswith(f"_{PERSONALIZED}") else f"{value:.{digits}g}"
 
 
 @contextmanager

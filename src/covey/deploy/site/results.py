@@ -53,7 +53,7 @@ def rows_of(results: Results) -> Iterator[list[Any]]:
     """Yields a header, and a row for each metric."""
     yield ["metric", *results]
     for name in next(iter(results.values())):
-        if not name.endswith(PERSONALIZED):
+        if not name.endswith(f"_{PERSONALIZED}"):
             yield [name, *(None if (value := metrics.get(name)) != value else value for metrics in results.values())]
 
 

@@ -76,8 +76,8 @@ def _wanted(present: Sequence[str], place: str, request: Request) -> dict[str, s
     """Maps the columns to read to their names in the table. Inputs without names take all others, in order."""
     absent_origins = [name for name in _ORIGINS if name not in present and name not in request.columns]
     names = request.matched([*present, *absent_origins], place)
-    absent = set(names.values()).difference(present)
-    names = {name: written for name, written in names.items() if written not in absent}
+    in_table = set(present)
+    names = {name: written for name, written in names.items() if written in in_table}
     if request.preprocessing.interface.is_named:
         return names
     taken = {*names.values(), _POSITION}
